@@ -1,0 +1,1 @@
+"""Fast training, distillation and inference for remote-sensing scene classification."""

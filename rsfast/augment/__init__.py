@@ -1,0 +1,1 @@
+"""The SLT chain: its description, its random parameters, a reference and fused kernels."""

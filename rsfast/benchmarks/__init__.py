@@ -1,0 +1,1 @@
+"""rsfast beside its peers, in one run on one machine."""

@@ -1,0 +1,24 @@
+"""Printing results: one JSON object for programs, tables for people."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
+
+
+def print_json(content: dict[str, Any]) -> None:
+    print(json.dumps(content, default=str))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*header, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    # Wide enough that a name or a path is never cut short.
+    Console(markup=False, emoji=False, highlight=False, width=1000).print(table)

@@ -1,0 +1,1 @@
+"""Frozen models and what they are used for."""

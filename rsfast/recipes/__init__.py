@@ -1,0 +1,1 @@
+"""The published methods, as settings and short compositions of training stages."""

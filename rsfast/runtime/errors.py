@@ -1,0 +1,18 @@
+"""The error that users see."""
+
+import importlib
+from types import ModuleType
+
+
+class RsfastError(Exception):
+    """A problem that the user can put right. Its message names the cause and the remedy."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RsfastError(
+            f"This needs {module}, which did not load ({error}). Install rsfast's '{extra}' extra."
+        ) from error

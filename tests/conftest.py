@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("rsfast", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("rsfast")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("RSFAST_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("RSFAST_TEST_DATA"):
+        pytest.skip("RSFAST_TEST_DATA does not name a folder of real imagery")
+    return Path(os.environ["RSFAST_TEST_DATA"])
