@@ -64,7 +64,7 @@ def scaled(raw: RawBatch, scaling: Scaling) -> Tensor:
 
 @cache
 def fastest_route(device: torch.device) -> str:
-    return "reference"
+    return "numba" if device.type == "cpu" else "reference"
 
 
 def _kernels(route: str) -> ModuleType:
