@@ -1,0 +1,117 @@
+"""A converted dataset: a folder with a manifest, a table of samples and a store of pixels."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from rsfast.data.layout import Layout
+from rsfast.data.stores.beton import BetonStore
+from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import home, read_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SAMPLES = "samples.npz"
+STORES = {"ffcv": BetonStore}
+
+PROBES, PROBE_BYTES = 32, 4096
+
+
+class Dataset:
+    def __init__(self, path: Path) -> None:
+        manifest = read_json(path / MANIFEST)
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise RsfastError(
+                f"{path} has format version {manifest['format_version']}, and this rsfast reads up to "
+                f"{FORMAT_VERSION}. Upgrade rsfast, or convert the source again."
+            )
+        for name, expected in manifest["files"].items():
+            if fingerprint(path / name) != expected:
+                raise ValueError(f"{name} is cut off or altered")
+
+        self.path = path
+        self.name = path.name
+        self.source: str = manifest["source"]
+        self.format: str = manifest["format"]
+        self.classes: tuple[str, ...] = tuple(manifest["classes"])
+        self.bands: tuple[str, ...] = tuple(manifest["bands"])
+        self.source_bands: tuple[str, ...] = tuple(manifest["source_bands"])  # before `--bands` chose
+        self.shape: tuple[int, int, int] = tuple(manifest["shape"])
+        self.dtype: str = manifest["dtype"]
+        self.nodata: float | None = manifest["nodata"]
+        self.default_train_ratio: float = manifest["default_train_ratio"]
+        self.content_hash: str = manifest["content_hash"]
+        self.paths: tuple[str, ...] = tuple(manifest["paths"])
+        self.skipped: tuple[str, ...] = tuple(manifest["skipped"])
+        with np.load(path / SAMPLES) as samples:
+            self.labels: np.ndarray = samples["labels"]
+            self.hashes: np.ndarray = samples["hashes"]  # of each image as decoded, before any change
+            self.parts: np.ndarray = samples["parts"]  # an index into PARTS, or -1 if it came unsplit
+            self.groups: np.ndarray = samples["groups"]  # -1 for none
+        self.layout = Layout(self.shape[:2], self.bands, self.dtype, self.source_bands)
+        self.store = STORES[self.format](path, self.layout)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        return self.store.read(index).copy(), int(self.labels[index])
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, int]]:
+        return (self[index] for index in range(len(self)))
+
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path]]:
+        return Dataset, (self.path,)  # a worker process maps the store again, rather than receiving a copy
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.name}: {len(self)} images of {self.shape}, {len(self.classes)} classes>"
+
+
+def datasets_folder() -> Path:
+    return home() / "datasets"
+
+
+def list_datasets() -> list[str]:
+    names = (manifest.parent.name for manifest in datasets_folder().glob(f"*/{MANIFEST}"))
+    return sorted(name for name in names if not name.startswith("."))
+
+
+def open_dataset(name_or_path: str | Path | Dataset | None = None) -> Dataset:
+    """Open a converted dataset by name or by path; None means the only one."""
+    if isinstance(name_or_path, Dataset):
+        return name_or_path
+    path = _locate(name_or_path)
+    try:
+        return Dataset(path)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise RsfastError(f"The dataset at {path} is damaged ({error}). Convert its source again.") from error
+
+
+def fingerprint(path: Path) -> str:
+    """A hash of a file's size and of blocks spread over it: instant, and it shows a copy that broke off."""
+    size = path.stat().st_size
+    digest = xxhash.xxh3_64(str(size).encode())
+    with path.open("rb") as file:
+        for probe in range(PROBES + 1):
+            file.seek(max(0, size - PROBE_BYTES) * probe // PROBES)
+            digest.update(file.read(PROBE_BYTES))
+    return digest.hexdigest()
+
+
+def _locate(name_or_path: str | Path | None) -> Path:
+    names = list_datasets()
+    if name_or_path is None and len(names) == 1:
+        name_or_path = names[0]
+    if str(name_or_path) in names:
+        return datasets_folder() / str(name_or_path)
+    if name_or_path is not None and (path := Path(name_or_path).expanduser()).joinpath(MANIFEST).is_file():
+        return path.resolve()
+
+    problem = (
+        "No dataset was named." if name_or_path is None else f"'{name_or_path}' is not a converted dataset."
+    )
+    if names:
+        raise RsfastError(f"{problem} Choose one with --data: {', '.join(names)}; or run `rsfast convert`.")
+    raise RsfastError(f"{problem} There is none in {datasets_folder()} yet: run `rsfast convert` first.")

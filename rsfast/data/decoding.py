@@ -1,0 +1,101 @@
+"""An image file's bytes into its pixels, at their full depth."""
+
+import io
+import warnings
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from rsfast.data.limits import check_image_size
+from rsfast.runtime.errors import RsfastError
+
+if TYPE_CHECKING:
+    from rasterio import DatasetReader
+
+RGB = ("red", "green", "blue")
+GREY = ("grey",)
+ALPHA = "alpha"
+
+PICTURE_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF")
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+PNG_SIGNATURE = b"\x89PNG"
+PNG_BIT_DEPTH = slice(24, 25)
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # HWC; uint8, uint16, int16 or float32
+    bands: tuple[str, ...]  # a band that has no name goes by its number, from 1
+    named: bool = False  # the names are the file's own, not inferred from its colour model
+    nodata: float | None = None
+    jpeg: bytes | None = None  # the file, if any JPEG decoder gives these very pixels from it
+
+
+def decode(content: bytes) -> Decoded:
+    if content.startswith(TIFF_SIGNATURES):
+        return _decode_raster(content, "GTiff")
+    if content.startswith(PNG_SIGNATURE) and content[PNG_BIT_DEPTH] == b"\x10":
+        return _decode_raster(content, "PNG")  # Pillow would cut colour to 8 bits
+    return _decode_picture(content)
+
+
+def storable(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype.kind not in "uif":
+        raise RsfastError(f"found {pixels.dtype} values, expected real numbers. Save the amplitude instead.")
+    if pixels.dtype in (np.uint8, np.uint16, np.int16, np.float32):
+        return pixels
+    with np.errstate(over="ignore"):  # float64's usual nodata value becomes -inf, which is missing too
+        return pixels.astype(np.int16 if pixels.dtype == np.int8 else np.float32)
+
+
+def unnamed_bands(count: int) -> tuple[str, ...]:
+    return {1: GREY, 3: RGB}.get(count) or tuple(str(number) for number in range(1, count + 1))
+
+
+def _decode_picture(content: bytes) -> Decoded:
+    try:
+        picture: Image.Image = Image.open(io.BytesIO(content), formats=PICTURE_FORMATS)
+        check_image_size(picture.height, picture.width, 4)
+        upright = picture.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        if picture.mode == "RGB" and upright:
+            return Decoded(np.asarray(picture), RGB, jpeg=content if picture.format == "JPEG" else None)
+        mode, bands = ("RGBA", (*RGB, ALPHA)) if picture.has_transparency_data else ("RGB", RGB)
+        return Decoded(np.asarray(ImageOps.exif_transpose(picture).convert(mode)), bands)
+    except UnidentifiedImageError as error:
+        raise RsfastError("not a JPEG, PNG, TIFF, BMP, WebP or GIF image.") from error
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise RsfastError(f"cannot be decoded ({error}).") from error
+
+
+def _decode_raster(content: bytes, driver: str) -> Decoded:
+    import rasterio
+
+    # Not `catch_warnings`, which is unsafe among threads.
+    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    try:
+        with rasterio.MemoryFile(content) as file, file.open(driver=driver) as raster:
+            return _read_raster(raster)
+    except (rasterio.errors.RasterioError, TypeError) as error:
+        raise RsfastError(f"cannot be decoded ({error.__cause__ or error}).") from error
+
+
+def _read_raster(raster: "DatasetReader") -> Decoded:
+    check_image_size(raster.height, raster.width, raster.count * np.dtype(raster.dtypes[0]).itemsize)
+    if raster.subdatasets:
+        raise RsfastError(
+            f"found {len(raster.subdatasets)} pages, expected one. Save them as the bands of one image."
+        )
+    pixels = storable(raster.read().transpose(1, 2, 0))
+    colours = [colour.name for colour in raster.colorinterp]
+    if colours[0] == "palette":
+        palette = np.array([colour[:3] for colour in raster.colormap(1).values()], np.uint8)
+        return Decoded(palette[pixels[..., 0]], RGB)
+
+    if all(raster.descriptions) and len(set(raster.descriptions)) == raster.count:
+        return Decoded(pixels, raster.descriptions, named=True, nodata=raster.nodata)
+    # GDAL marks the fourth of four 8-bit bands as alpha unasked, so near infrared often bears that mark.
+    has_alpha = colours[-1] == ALPHA and (raster.driver == "PNG" or len(np.unique(pixels[..., -1])) <= 2)
+    bands = unnamed_bands(raster.count - has_alpha)
+    if set(RGB) <= set(colours):
+        bands = tuple(colour if colour in RGB else band for colour, band in zip(colours, bands, strict=False))
+    return Decoded(pixels, bands + (ALPHA,) * has_alpha, nodata=raster.nodata)

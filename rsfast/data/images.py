@@ -1,0 +1,44 @@
+"""Reading loose images exactly as `convert` would store them."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rsfast.data.layout import Layout
+from rsfast.data.parallel import try_each
+from rsfast.data.sources.files import ImageFile, is_archive, list_images
+from rsfast.runtime.errors import RsfastError
+
+__all__ = ["ImageFile", "find_images", "read_images"]
+
+
+def find_images(paths: Sequence[Path]) -> list[ImageFile]:
+    """The given files, and the images in the given folders and archives."""
+    files = []
+    for path in paths:
+        if not path.exists():
+            raise RsfastError(f"{path} does not exist. Give an image, a folder or an archive.")
+        if path.is_dir() or is_archive(path):
+            files += [file._replace(name=str(path / file.name)) for file in list_images(path)]
+        else:
+            files.append(ImageFile.at(path))
+    return files
+
+
+def read_images(
+    files: Sequence[ImageFile],
+    size: tuple[int, int],
+    bands: tuple[str, ...],
+    dtype: str,
+    source_bands: tuple[str, ...] = (),
+) -> Iterator[np.ndarray | RsfastError]:
+    """Each file's HWC array, or the error that names it, in order.
+
+    `source_bands` is the dataset's attribute of that name. It locates `bands` in files that do not name
+    theirs; without it, such a file must hold exactly `bands`.
+    """
+    layout = Layout(size, bands, dtype, source_bands or bands)
+    results = try_each(lambda file: layout.conform(file.decode()), files, layout.image_bytes)
+    for file, result in zip(files, results, strict=True):
+        yield RsfastError(f"{file.name}: {result}") if isinstance(result, RsfastError) else result

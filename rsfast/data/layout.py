@@ -1,0 +1,96 @@
+"""Bringing a decoded image to the size, bands and value type of a dataset or a model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from rsfast.data.decoding import ALPHA, GREY, RGB, Decoded
+from rsfast.runtime.errors import RsfastError
+
+
+@dataclass(frozen=True)
+class Layout:
+    size: tuple[int, int]  # height, width
+    bands: tuple[str, ...]
+    dtype: str
+    source_bands: tuple[str, ...]  # what a file that does not name its bands holds, in order
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (*self.size, len(self.bands))
+
+    @property
+    def image_bytes(self) -> int:
+        return self.size[0] * self.size[1] * len(self.bands) * np.dtype(self.dtype).itemsize
+
+    def conform(self, image: Decoded) -> np.ndarray:
+        """The HWC array to store. It is `image.pixels` itself when nothing needs to change."""
+        pixels = image.pixels
+        positions = self._band_positions(image)
+        if positions != list(range(len(image.bands))):
+            pixels = pixels[..., positions]
+        if pixels.dtype != self.dtype:
+            pixels = self._cast(pixels)
+        if pixels.shape[:2] != self.size:
+            pixels = resize(pixels, self.size, image.nodata)
+        return np.ascontiguousarray(pixels)
+
+    def _band_positions(self, image: Decoded) -> list[int]:
+        found, wanted = _folded(image.bands), _folded(self.bands)
+        opaque = [band for band in found if band != ALPHA]
+        if all(band in found and not band.isdigit() for band in wanted):
+            return [found.index(band) for band in wanted]
+        if opaque == list(GREY) and self.source_bands == RGB:
+            return [0] * len(wanted)
+        # Names that disagree are never overruled by position; numbers have nothing to disagree with.
+        by_position = not image.named or any(band.isdigit() for band in self.source_bands)
+        if by_position and len(self.source_bands) in (len(found), len(opaque)):
+            return [self.source_bands.index(band) for band in self.bands]
+        raise RsfastError(f"expected {_listed(self.source_bands)}, found {_listed(image.bands)}.")
+
+    def _cast(self, pixels: np.ndarray) -> np.ndarray:
+        # Counts are the same counts in any wide type. Every other change of type is a change of units.
+        if self.dtype in ("uint16", "int16") and pixels.dtype != np.uint8:
+            with np.errstate(invalid="ignore"):
+                cast = pixels.astype(self.dtype)
+            if np.array_equal(cast, pixels):
+                return cast
+        raise RsfastError(
+            f"expected {self.dtype} values, found {pixels.dtype} from {np.fmin.reduce(pixels, None):g} to "
+            f"{np.fmax.reduce(pixels, None):g}. Save it as {self.dtype}, in the same units as the dataset."
+        )
+
+
+def valid(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
+    """Which values are measurements: neither nodata, NaN nor infinite."""
+    finite = np.isfinite(pixels)
+    return finite if nodata is None else finite & (pixels != nodata)
+
+
+def resize(pixels: np.ndarray, size: tuple[int, int], nodata: float | None = None) -> np.ndarray:
+    """Antialiased bilinear resizing that keeps missing values from bleeding into their neighbours."""
+
+    def scaled(plane: np.ndarray) -> np.ndarray:
+        return np.asarray(Image.fromarray(plane).resize(size[::-1], Image.Resampling.BILINEAR))
+
+    def scaled_bands(values: np.ndarray) -> np.ndarray:
+        return np.dstack([scaled(band) for band in values.astype(np.float32).transpose(2, 0, 1)])
+
+    if (nodata is None and pixels.dtype.kind != "f") or (known := valid(pixels, nodata)).all():
+        if pixels.dtype == np.uint8 and pixels.shape[2] == 3:
+            return scaled(pixels)
+        result = scaled_bands(pixels)
+    else:
+        weight = scaled_bands(known)
+        mean = scaled_bands(np.where(known, pixels, 0)) / np.maximum(weight, 0.5)
+        result = np.where(weight >= 0.5, mean, np.nan if nodata is None else nodata)
+    return (result if pixels.dtype.kind == "f" else np.rint(result)).astype(pixels.dtype)
+
+
+def _folded(bands: tuple[str, ...]) -> list[str]:
+    return [band.casefold() for band in bands]
+
+
+def _listed(bands: tuple[str, ...]) -> str:
+    return f"{len(bands)} band{'s' * (len(bands) != 1)} ({', '.join(bands)})"

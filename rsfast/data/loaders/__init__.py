@@ -1,0 +1,26 @@
+"""Loaders deliver stored bytes to a device, in the order that they are told."""
+
+from collections.abc import Iterator
+from typing import Literal, Protocol
+
+import numpy as np
+import torch
+
+from rsfast.data.dataset import Dataset
+from rsfast.data.loaders.native import open_native
+from rsfast.data.raw import RawBatch
+from rsfast.runtime.errors import RsfastError
+
+LoaderKind = Literal["native", "ffcv", "dali"]
+
+
+class Loader(Protocol):
+    def batches(self, order: np.ndarray) -> Iterator[RawBatch]:
+        """One batch for each row of `order`, valid until the next is asked for."""
+
+
+def open_loader(data: Dataset, kind: str, device: torch.device) -> Loader:
+    loaders = {"native": open_native}
+    if kind not in loaders:
+        raise RsfastError(f"There is no loader '{kind}'. Choose among {', '.join(loaders)}.")
+    return loaders[kind](data, device)

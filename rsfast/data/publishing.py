@@ -1,0 +1,37 @@
+"""Making a dataset folder appear whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from rsfast.runtime.errors import RsfastError
+
+
+@contextmanager
+def publishing(target: Path) -> Iterator[Path]:
+    """Yield an empty folder, which replaces `target` only if the block finishes."""
+    scratch = target.with_name(f".{target.name}.partial")
+    new, old = scratch / "new", scratch / "old"
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f".{target.name}.lock"), blocking=False):
+            shutil.rmtree(scratch, ignore_errors=True)  # what a killed conversion left
+            try:
+                new.mkdir(parents=True)
+                yield new
+                for path in new.iterdir():
+                    with path.open("rb+") as written:
+                        os.fsync(written.fileno())
+                if target.exists():
+                    target.rename(old)
+                new.rename(target)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+    except Timeout as error:
+        raise RsfastError(f"Another process is writing {target}. Wait for it, or use --name.") from error
+    except OSError as error:
+        raise RsfastError(f"Cannot write {target} ({error}). Make room, or set RSFAST_HOME.") from error

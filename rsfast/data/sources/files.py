@@ -1,0 +1,161 @@
+"""The image files in a folder or an archive, by relative path."""
+
+import os
+import tarfile
+import tempfile
+import threading
+import unicodedata
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+from rsfast.data.decoding import Decoded, decode
+from rsfast.data.limits import check_expansion, check_file_size
+from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import home
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+ARCHIVE_SUFFIXES = (".zip", ".rar", *TAR_SUFFIXES)
+SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
+READ_ERRORS = (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
+BLOCK_BYTES = 1 << 20
+
+Reader = Callable[[], bytes]
+
+
+class ImageFile(NamedTuple):
+    name: str
+    read: Reader
+
+    @classmethod
+    def at(cls, path: Path) -> "ImageFile":
+        return cls(str(path), partial(_read_file, str(path)))
+
+    def decode(self) -> Decoded:
+        try:
+            return decode(self.read())
+        except READ_ERRORS as error:
+            raise RsfastError(f"cannot be read ({getattr(error, 'strerror', None) or error}).") from error
+
+
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()
+
+
+def list_images(source: Path) -> list[ImageFile]:
+    """Every image in a folder or an archive, sorted by its name: the path inside, with forward slashes."""
+    try:
+        if source.is_dir():
+            found = list(_walk(str(source), "", frozenset([os.path.realpath(home())])))
+        else:
+            found = list(_zip_images(source) if source.suffix.lower() == ".zip" else _spooled_images(source))
+    except UnicodeDecodeError as error:
+        raise RsfastError(f"The names in {source} are not UTF-8. Unpack it and give the folder.") from error
+    except READ_ERRORS as error:
+        raise RsfastError(f"Cannot read {source} ({error}). Check that it is whole and readable.") from error
+    if not found:
+        raise RsfastError(f"No images in {source}. Expected files ending in {', '.join(IMAGE_SUFFIXES)}.")
+    return sorted((ImageFile(composed(name), read) for name, read in found), key=lambda file: file.name)
+
+
+def composed(name: str) -> str:
+    """One spelling for an accented letter, which macOS stores as two characters and others as one."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in SYSTEM_FOLDERS
+
+
+def _read_file(path: str) -> bytes:
+    size = os.stat(path).st_size  # noqa: PTH116 (a Path costs as much as reading a small file)
+    check_file_size(size)
+    if size == 0:  # also keeps a named pipe from blocking for ever
+        raise RsfastError("the file is empty.")
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return file.readall()
+
+
+def _walk(folder: str, prefix: str, barred: frozenset[str]) -> Iterator[tuple[str, Reader]]:
+    """Links are followed, except back into a folder on the way down or into rsfast's own."""
+    barred |= {os.path.realpath(folder)}
+    for entry in list(os.scandir(folder)):
+        if _is_clutter(entry.name):
+            continue
+        if entry.is_dir():
+            if os.path.realpath(entry) not in barred:
+                yield from _walk(entry.path, f"{prefix}{entry.name}/", barred)
+        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            yield prefix + entry.name, partial(_read_file, entry.path)
+
+
+def _image_name(archive: Path, member: str) -> str | None:
+    path = PureWindowsPath(member)  # which takes either slash
+    if path.anchor or ".." in path.parts:
+        raise RsfastError(f"{archive} holds a path that leaves its folder: {member}. Repack it without that.")
+    wanted = member.lower().endswith(IMAGE_SUFFIXES) and not any(map(_is_clutter, path.parts))
+    return path.as_posix() if wanted else None
+
+
+def _zip_images(path: Path) -> Iterator[tuple[str, Reader]]:
+    archive = zipfile.ZipFile(path, metadata_encoding="utf-8")  # macOS writes UTF-8 without saying so
+    check_expansion(str(path), path.stat().st_size, sum(member.file_size for member in archive.infolist()))
+
+    def read(member: zipfile.ZipInfo) -> bytes:
+        check_file_size(member.file_size)
+        with archive.open(member) as file:
+            return file.read(member.file_size)  # never inflates more than the size that was checked
+
+    for member in archive.infolist():
+        if name := _image_name(path, member.filename):
+            yield name, partial(read, member)
+
+
+class _Spool:
+    """A nameless scratch file that gives random access to archives that can only be read in order."""
+
+    def __init__(self) -> None:
+        home().mkdir(parents=True, exist_ok=True)  # not the system's scratch folder, which may be memory
+        self._file = tempfile.TemporaryFile(dir=home())  # noqa: SIM115 (lives as long as its readers)
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def add(self, blocks: Iterable[bytes]) -> Reader:
+        start = self._file.tell()
+        self._file.writelines(blocks)
+        return partial(self._read, start, self._file.tell() - start)
+
+    def _read(self, start: int, size: int) -> bytes:
+        check_file_size(size)
+        with self._lock:
+            self._file.seek(start)
+            return self._file.read(size)
+
+
+def _spooled_images(path: Path) -> Iterator[tuple[str, Reader]]:
+    spool, unpacked, packed = _Spool(), 0, path.stat().st_size
+    for member, size, blocks in _rar_members(path) if path.suffix.lower() == ".rar" else _tar_members(path):
+        unpacked += size
+        check_expansion(str(path), packed, unpacked)
+        if name := _image_name(path, member):
+            yield name, spool.add(blocks)
+
+
+def _tar_members(path: Path) -> Iterator[tuple[str, int, Iterable[bytes]]]:
+    def blocks(member: tarfile.TarInfo) -> Iterator[bytes]:
+        if file := archive.extractfile(member):
+            yield from iter(partial(file.read, BLOCK_BYTES), b"")
+
+    with tarfile.open(path) as archive:
+        for member in archive:
+            if not member.isdir():
+                yield member.name, member.size, blocks(member)
+
+
+def _rar_members(path: Path) -> Iterator[tuple[str, int, Iterable[bytes]]]:
+    raise RsfastError(f"Unpack {path} and give the folder.")

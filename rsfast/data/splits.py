@@ -1,0 +1,137 @@
+"""Splits that do not flatter: identical images, and the members of a group, stay on one side."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rsfast.data.dataset import Dataset
+from rsfast.data.sources.listing import PARTS
+from rsfast.data.split_lists import read_split_lists
+from rsfast.runtime.console import note
+from rsfast.runtime.errors import RsfastError
+
+
+@dataclass(frozen=True)
+class Split:
+    train: np.ndarray  # sorted int64 indices, as are the others
+    validation: np.ndarray
+    test: np.ndarray
+
+
+def make_split(
+    data: Dataset, train_ratio: float | None, seed: int, validation_share: float, lists: Path | None = None
+) -> Split:
+    """Split by `lists`, else by `train_ratio`, else as the data came, else by the dataset's usual ratio.
+
+    Validation images are `validation_share` of the training share, unless a given split has its own.
+    """
+    if lists is not None and train_ratio is not None:
+        raise RsfastError("Split lists and a training ratio contradict each other. Give only one.")
+    if train_ratio is not None and not 0 < train_ratio < 1:
+        raise RsfastError(f"The training ratio is {train_ratio}. Give a share between 0 and 1, such as 0.2.")
+
+    if lists is not None:
+        train, validation, test = _given_split(data, read_split_lists(lists, data.paths))
+    elif train_ratio is None and has_own_split(data):
+        train, validation, test = _given_split(data, data.parts)
+    else:
+        train, test = divide(data, np.arange(len(data)), train_ratio or data.default_train_ratio, seed)
+        validation = train[:0]
+
+    if not validation_share:
+        validation = train[:0]
+    elif not len(validation):
+        train, validation = divide(data, train, 1 - validation_share, seed)
+    return Split(train, validation, test)
+
+
+def has_own_split(data: Dataset) -> bool:
+    parts = np.unique(data.parts)
+    return len(parts) > 1 and PARTS[parts[0]] == "train"
+
+
+def divide(data: Dataset, indices: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """`share` of each class in `indices`, and the rest: both sorted, and neither empty.
+
+    A class is on both sides where it can be, and otherwise on the first.
+    """
+    indices = np.random.default_rng([seed, len(indices)]).permutation(np.sort(indices)).astype(np.int64)
+    labels = data.labels[indices]
+    _, first_seen, family, sizes = np.unique(
+        families(data)[indices], return_index=True, return_inverse=True, return_counts=True
+    )
+    if len(sizes) < 2:
+        raise RsfastError(
+            f"Cannot split {len(indices)} image(s) of {data.name} in two: that takes two that are neither "
+            "identical nor in one group. Add images, or raise the training ratio."
+        )
+
+    alone = sizes[family] == 1
+    members = np.split(np.argsort(family, kind="stable"), np.cumsum(sizes)[:-1]) if not alone.all() else []
+    shuffled = [members[each] for each in np.argsort(first_seen) if sizes[each] > 1]
+    chosen = _choose_families(shuffled, labels, alone, share)
+    for label in np.unique(labels):  # single images make up each class's share
+        in_class = labels == label
+        total = in_class.sum()
+        goal = max(1, min(round(share * total), total - 1))
+        chosen[np.flatnonzero(in_class & alone)[: max(0, goal - chosen[in_class].sum())]] = True
+    if chosen.all():
+        chosen[family == sizes.argmin()] = False
+    return np.sort(indices[chosen]), np.sort(indices[~chosen])
+
+
+def families(data: Dataset) -> np.ndarray:
+    """For each image, the lowest index that a chain of identical images and shared groups links it to."""
+    family = np.arange(len(data))
+    groups = np.where(data.groups < 0, -1 - family, data.groups)
+    links = [np.unique(keys, return_inverse=True)[1] for keys in (data.hashes, groups)]
+    while True:
+        before = family
+        for link in links:
+            lowest = np.full(len(data), len(data))
+            np.minimum.at(lowest, link, family)
+            family = lowest[link]
+        if np.array_equal(family, before):
+            return family
+
+
+def _choose_families(
+    members: list[np.ndarray], labels: np.ndarray, alone: np.ndarray, share: float
+) -> np.ndarray:
+    """Take each family in turn if that brings the classes nearer to their shares. Returns a mask."""
+    classes = labels.max() + 1
+    total = np.bincount(labels[~alone], minlength=classes)
+    no_singles = np.bincount(labels[alone], minlength=classes) == 0
+    taken = np.zeros(classes, np.int64)
+    chosen = np.zeros(len(labels), bool)
+    for family in members:
+        counts = np.bincount(labels[family], minlength=classes)
+        at_stake = no_singles & (counts > 0)
+        brings_a_class = (taken[at_stake] == 0).any()
+        empties_a_class = (taken + counts == total)[at_stake].any()
+        nearer = counts @ (taken + counts / 2 - share * total) < 0  # the change in squared distance
+        if brings_a_class or (nearer and not empties_a_class):
+            taken += counts
+            chosen[family] = True
+    return chosen
+
+
+def _given_split(data: Dataset, parts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    train, validation, test = (np.flatnonzero(parts == number) for number in range(len(PARTS)))
+    if not len(test):  # the only images held out are the test set, whatever they are called
+        validation, test = test, validation
+
+    # The test set stays as published, so that scores compare. Its relatives leave the other sides.
+    family = families(data)
+    given = len(train) + len(validation)
+    validation = validation[~np.isin(family[validation], family[test])]
+    train = train[~np.isin(family[train], family[np.concatenate([validation, test])])]
+    if not len(train) or not len(test):
+        raise RsfastError(
+            f"The given split of {data.name} has no test images, or no training images that differ from them "
+            "in content and group. Mend it, or draw another with --train-ratio."
+        )
+    if dropped := given - len(train) - len(validation):
+        note(f"Left out {dropped} image(s) that are identical to a held-out image, or in its group.")
+    return train, validation, test
