@@ -1,168 +1,181 @@
 """The chain on a CPU. One thread takes an image through every stage while it is in that core's cache.
 
 Memory sees the stored pixels read once and the batch written once, CutMix included. In between, an image
-lies on a *canvas*: float32 rows of interleaved bands, with black to their right and in the rows above and
-below. Per-band values are repeated along a row, so loops run over plain rows whatever the band count.
+lies on a *canvas*: float32 lines of interleaved bands, surrounded by black. Per-band values are repeated
+along a line, so that loops run over plain lines and vectorise whatever the band count.
+
+Numba widens a float32 that meets a Python number, hence all the `f32` casts.
 """
 
 from collections.abc import Callable
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
-from numba.extending import intrinsic
 from numpy import float32 as f32
 from numpy.typing import NDArray
 from torch import Tensor
 
 from rsfast.augment import columns
-from rsfast.augment.reference import BLUR_RADIUS, FLAT_SPAN, LUMA
+from rsfast.augment.reference import FLAT_SPAN, LUMA
+from rsfast.augment.simd import LANES, copy_bands, interpolate_bands
 from rsfast.augment.threads import run_on_threads
 from rsfast.data.raw import RawBatch
 
-LANES = 4  # bands interpolated by one instruction
-BORDER = 2  # black rows above and below a canvas
+BORDER = 2  # black lines above and below a canvas, and black pixels at either side
 CACHE_LINE = 16  # in floats
-VALUES_PER_TASK = 100_000  # enough work to hide a call from Python
+VALUES_PER_TASK = 150_000  # enough work to hide a call from Python
 
 Floats = NDArray[np.float32]
 Size = tuple[int, int, int]  # height, width, bands
 
 
+class _Source(NamedTuple):
+    buffer: NDArray[Any]
+    offsets: NDArray[np.int64]
+    low: Floats  # a line of it
+    gain: Floats
+
+    @classmethod
+    def of(cls, raw: RawBatch, low: Tensor, gain: Tensor) -> "_Source":
+        lines = (np.tile(per_band.numpy(), raw.shape[1]) for per_band in (low, gain))
+        return cls(raw.buffer.numpy(), raw.offsets.numpy(), *lines)
+
+
+class _Scratch(NamedTuple):
+    uncropped: Floats  # without lines when there is no crop
+    upright: Floats
+    rotated: Floats
+    lines: Floats  # four of them
+
+
+class _Axis(NamedTuple):
+    """One coordinate of a warp's source, as a clamped affine function of the offset from the centre."""
+
+    per_x: f32
+    per_y: f32
+    centre: f32
+    least: f32
+    most: f32
+
+
 def scale(raw: RawBatch, low: Tensor, gain: Tensor) -> Tensor:
-    height, width, _ = raw.shape
-    out = np.empty((len(raw.offsets), *raw.shape), f32)
-    stored = _stored(raw, low, gain)
-    tasks = _tasks(out)
-    queue = iter(tasks)
-
-    def work() -> None:
-        for start, stop in queue:
-            _scale_images(*stored, out.reshape(len(out), height, -1), start, stop)
-
-    run_on_threads(work, len(tasks))
-    return torch.from_numpy(out)
+    source = _Source.of(raw, low, gain)
+    return _fill_batch(len(raw.offsets), raw.shape, _scale_images, lambda: (source,))
 
 
 def augment(
     raw: RawBatch, table: Tensor, low: Tensor, gain: Tensor, crop_size: tuple[int, int] | None, rgb: bool
 ) -> Tensor:
-    size = (*(crop_size or raw.shape[:2]), raw.shape[2])
+    source, rows = _Source.of(raw, low, gain), table.numpy()
+    height, width, bands = size = (*(crop_size or raw.shape[:2]), raw.shape[2])
+
+    def arguments() -> tuple[Any, ...]:
+        uncropped = _canvas(*raw.shape) if crop_size else np.empty((0, 0), f32)
+        canvases = (_canvas(lines, width, bands) for lines in (height, height, 0))
+        return source, rows, size, rgb, _Scratch(uncropped, *canvases)
+
+    return _fill_batch(len(rows), size, _augment_images, arguments)
+
+
+def _fill_batch(
+    count: int, size: Size, kernel: Callable[..., None], thread_arguments: Callable[[], tuple[Any, ...]]
+) -> Tensor:
     # NumPy asks for huge pages and PyTorch does not; faulting in small ones costs more than the chain.
-    out = np.empty((len(table), *size), f32)
-    stored, rows = _stored(raw, low, gain), table.numpy()
-    tasks = _tasks(out)
-    queue = iter(tasks)
+    out = np.empty((count, size[0], size[1] * size[2]), f32)
+    step = -(-VALUES_PER_TASK // prod(size))
+    starts = range(0, count, step)
+    queue = iter(list(starts))
 
     def work() -> None:
-        canvas, spare = _canvas(size), _canvas(size)
-        uncropped = _canvas(raw.shape) if crop_size else canvas
-        lines = _canvas((0, size[1] + 2 * BLUR_RADIUS, size[2]))
-        for start, stop in queue:
-            _augment_images(
-                *stored, rows, tuple(raw.shape), size, bool(crop_size), rgb,
-                uncropped, canvas, spare, lines, out.reshape(len(out), size[0], -1), start, stop,
-            )  # fmt: skip
+        arguments = thread_arguments()
+        for start in queue:
+            kernel(*arguments, out, start, min(start + step, count))
 
-    run_on_threads(work, len(tasks))
-    return torch.from_numpy(out)
+    run_on_threads(work, at_most=len(starts))
+    return torch.from_numpy(out).view(count, *size)
 
 
-def _stored(raw: RawBatch, low: Tensor, gain: Tensor) -> tuple[NDArray[Any], ...]:
-    width = raw.shape[1]
-    return raw.buffer.numpy(), raw.offsets.numpy(), np.tile(low.numpy(), width), np.tile(gain.numpy(), width)
-
-
-def _tasks(out: Floats) -> list[tuple[int, int]]:
-    step = -(-VALUES_PER_TASK // int(np.prod(out.shape[1:])))
-    return [(start, min(start + step, len(out))) for start in range(0, len(out), step)]
-
-
-def _canvas(size: Size) -> Floats:
-    height, width, bands = size
-    # Two black pixels end a row, and one more is the next row's left neighbour.
-    pitch = -(-((width + 3) * bands + LANES) // CACHE_LINE) * CACHE_LINE
+def _canvas(height: int, width: int, bands: int) -> Floats:
+    """Pixels start each line, on a cache line. The black left of them is the end of the line before."""
+    pitch = -(-((width + 2 * BORDER) * bands + LANES) // CACHE_LINE) * CACHE_LINE
     values = (height + 2 * BORDER) * pitch
     memory = np.zeros(values + CACHE_LINE, f32)
     start = -(memory.ctypes.data // memory.itemsize) % CACHE_LINE
     return memory[start : start + values].reshape(-1, pitch)
 
 
-def _kernel(nan_free: bool = True) -> Callable[[Callable[..., Any]], Any]:
-    # Without reference counting a slice is free; these kernels allocate nothing.
-    fastmath = {"contract", "nnan", "ninf", "nsz"} if nan_free else False
-    return numba.njit(
-        cache=True, nogil=True, fastmath=fastmath, error_model="numpy", _nrt=False, no_cfunc_wrapper=True
-    )
+# The kernels allocate nothing, and without reference counting (_nrt) a slice is free.
+_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_nan_safe_kernel: Callable[..., Any] = numba.njit(fastmath=False, **_OPTIONS)
+_kernel: Callable[..., Any] = numba.njit(fastmath={"contract", "nnan", "ninf", "nsz"}, **_OPTIONS)
 
 
-@_kernel()
-def _scale_images(
-    buffer: NDArray[Any], offsets: NDArray[np.int64], low: Floats, gain: Floats, out: Floats, start: int,
-    stop: int,
-) -> None:  # fmt: skip
+@_kernel
+def _scale_images(source: _Source, out: Floats, start: int, stop: int) -> None:
     for index in range(start, stop):
-        _load(buffer[offsets[index] :], low, gain, out[index])
+        _load(source, index, out[index], 0, out.shape[1])
 
 
-@_kernel()
+@_kernel
 def _augment_images(
-    buffer: NDArray[Any], offsets: NDArray[np.int64], low: Floats, gain: Floats, table: Floats,
-    stored_size: Size, size: Size, crop: bool, rgb: bool,
-    uncropped: Floats, canvas: Floats, spare: Floats, lines: Floats, out: Floats, start: int, stop: int,
-) -> None:  # fmt: skip
-    height, width, bands = size
+    source: _Source,
+    table: Floats,
+    size: Size,
+    rgb: bool,
+    scratch: _Scratch,
+    out: Floats,
+    start: int,
+    stop: int,
+) -> None:
     for index in range(start, stop):
-        row = table[index]
-        image = canvas[BORDER:-BORDER]
-        _load(buffer[offsets[index] :], low, gain, uncropped[BORDER:-BORDER])
-        if crop:
-            top, left = row[columns.CROP_TOP], row[columns.CROP_LEFT]
-            tall, wide = row[columns.CROP_HEIGHT], row[columns.CROP_WIDTH]
-            step_y, step_x = tall / f32(height), wide / f32(width)
-            along_y = f32(0), step_y, top + (tall - f32(1)) / f32(2), top, top + tall - f32(1)
-            along_x = step_x, f32(0), left + (wide - f32(1)) / f32(2), left, left + wide - f32(1)
-            _warp(uncropped, image, size, along_y, along_x, lines)
-        _jitter(image, size, row, rgb, lines[0])
-
-        cos, sin = row[columns.COS], row[columns.SIN]
-        sign_x = f32(1) - f32(2) * row[columns.HORIZONTAL_FLIP]
-        sign_y = f32(1) - f32(2) * row[columns.VERTICAL_FLIP]
-        if sin != 0 or cos != 1 or sign_x < 0 or sign_y < 0:
-            image = spare[BORDER:-BORDER]
-            along_y = sign_y * sin, sign_y * cos, f32((height - 1) / 2), f32(-1), f32(height)
-            along_x = sign_x * cos, -sign_x * sin, f32((width - 1) / 2), f32(-1), f32(width)
-            _warp(canvas, image, size, along_y, along_x, lines)
+        row, image = table[index], scratch.upright[BORDER:-BORDER]
+        if len(scratch.uncropped):
+            _load_cropped(source, index, row, size, scratch)
+        else:
+            _load(source, index, image, 0, len(image))
+        _jitter(image, size, row, rgb, scratch.lines[0])
+        if row[columns.SIN] != 0 or row[columns.COS] != 1:
+            _rotate(scratch, size, row)
+            image = scratch.rotated[BORDER:-BORDER]
         if rgb and row[columns.GRAYSCALE]:
-            _grayscale(image, width)
+            _grayscale(image, size[1])
         following = (index + 1) % len(table)
-        _finish(image, size, row, table[following], lines, out[index], out[following])
+        _finish(image, size, row, table[following], scratch.lines, out[index], out[following])
 
 
-@_kernel(nan_free=False)
-def _load(stored: NDArray[Any], low: Floats, gain: Floats, image: Floats) -> None:
-    for y in range(len(image)):
-        line = stored[y * len(low) :]
+@_nan_safe_kernel
+def _load(source: _Source, index: int, image: Floats, top: int, bottom: int) -> None:
+    buffer, offsets, low, gain = source
+    for y in range(top, bottom):
+        stored, line = buffer[offsets[index] + y * len(low) :], image[y]
         for i in range(len(low)):
-            value = (f32(line[i]) - low[i]) * gain[i]
-            value = value if value > 0 else f32(0)  # NaN fails the comparison
-            image[y, i] = value if value < 1 else f32(1)
+            value = (f32(stored[i]) - low[i]) * gain[i]
+            value = value if value > f32(0) else f32(0)  # NaN fails the comparison
+            line[i] = value if value < f32(1) else f32(1)
 
 
-@_kernel()
-def _unit(value: f32) -> f32:
-    value = value if value > f32(0) else f32(0)
-    return value if value < f32(1) else f32(1)
+@_kernel
+def _load_cropped(source: _Source, index: int, row: Floats, size: Size, scratch: _Scratch) -> None:
+    height, width, bands = size
+    uncropped = scratch.uncropped[BORDER:-BORDER]
+    top, bottom = _window(row[columns.CROP_TOP], row[columns.CROP_HEIGHT], len(uncropped))
+    left, right = _window(row[columns.CROP_LEFT], row[columns.CROP_WIDTH], len(source.low) // bands)
+    _load(source, index, uncropped, top, bottom)
+    y = _Axis(f32(0), f32((bottom - top) / height), f32((top + bottom - 1) / 2), f32(top), f32(bottom - 1))
+    x = _Axis(f32((right - left) / width), f32(0), f32((left + right - 1) / 2), f32(left), f32(right - 1))
+    _warp(scratch.uncropped, scratch.upright[BORDER:-BORDER], size, y, x, scratch.lines)
 
 
-@_kernel()
-def _luma(red: f32, green: f32, blue: f32) -> f32:
-    return f32(LUMA[0]) * red + f32(LUMA[1]) * green + f32(LUMA[2]) * blue
+@_kernel
+def _window(start: f32, length: f32, limit: int) -> tuple[int, int]:
+    """Kept within the image, so that a table drawn for another size cannot reach other memory."""
+    return min(int(start), limit - 1), min(int(start + length), limit)
 
 
-@_kernel()
+@_kernel
 def _jitter(image: Floats, size: Size, row: Floats, rgb: bool, totals: Floats) -> None:
     height, width, bands = size
     brightness, contrast = row[columns.BRIGHTNESS], row[columns.CONTRAST]
@@ -184,213 +197,194 @@ def _jitter(image: Floats, size: Size, row: Floats, rgb: bool, totals: Floats) -
         line = image[y]
         for i in range(width * bands):
             line[i] = _unit(_unit(line[i] * brightness) * contrast + lift)
-        if rgb:
-            _tint(line, width, saturation, turns)
+        if rgb and saturation != 1:
+            _saturate(line, width, saturation)
+        if rgb and turns != 0:
+            _turn_hue(line, width, turns)
 
 
-@_kernel()
-def _tint(line: Floats, width: int, saturation: f32, turns: f32) -> None:
+@_kernel
+def _saturate(line: Floats, width: int, factor: f32) -> None:
     for x in range(width):
         red, green, blue = line[3 * x], line[3 * x + 1], line[3 * x + 2]
-        grey = _luma(red, green, blue) * (f32(1) - saturation)
-        red = _unit(red * saturation + grey)
-        green = _unit(green * saturation + grey)
-        blue = _unit(blue * saturation + grey)
-        if turns != 0:
-            value = max(red, green, blue)
-            chroma = value - min(red, green, blue)
-            sixths = red - green + f32(4) * chroma
-            sixths = blue - red + f32(2) * chroma if value == green else sixths
-            sixths = green - blue if value == red else sixths
-            sixths = sixths / max(chroma, f32(1e-12)) + f32(6) * turns
-            red = value - chroma * _hue_ramp(sixths + f32(5))
-            green = value - chroma * _hue_ramp(sixths + f32(3))
-            blue = value - chroma * _hue_ramp(sixths + f32(1))
-        line[3 * x], line[3 * x + 1], line[3 * x + 2] = red, green, blue
+        grey = (f32(LUMA[0]) * red + f32(LUMA[1]) * green + f32(LUMA[2]) * blue) * (f32(1) - factor)
+        line[3 * x] = _unit(red * factor + grey)
+        line[3 * x + 1] = _unit(green * factor + grey)
+        line[3 * x + 2] = _unit(blue * factor + grey)
 
 
-@_kernel()
-def _hue_ramp(sixths: f32) -> f32:
-    phase = sixths - f32(6) * np.floor(sixths * f32(1 / 6))
-    return _unit(min(phase, f32(4) - phase))
+@_kernel
+def _turn_hue(line: Floats, width: int, turns: f32) -> None:
+    for x in range(width):
+        red, green, blue = line[3 * x], line[3 * x + 1], line[3 * x + 2]
+        value = max(red, green, blue)
+        chroma = value - min(red, green, blue)
+        sixths = blue - red + f32(2) * chroma if value == green else red - green + f32(4) * chroma
+        sixths = green - blue if value == red else sixths
+        sixths = sixths / max(chroma, f32(1e-12)) + f32(6) * turns
+        line[3 * x] = value - chroma * _fade(sixths)
+        line[3 * x + 1] = value - chroma * _fade(sixths - f32(2))
+        line[3 * x + 2] = value - chroma * _fade(sixths - f32(4))
 
 
-@_kernel()
+@_kernel
+def _fade(sixths: f32) -> f32:
+    """How much of the chroma a primary loses when the hue is this far from it round the wheel."""
+    return _unit(abs(sixths - f32(6) * np.rint(sixths * f32(1 / 6))) - f32(1))
+
+
+@_kernel
 def _grayscale(image: Floats, width: int) -> None:
     for y in range(len(image)):
-        line = image[y]
-        for x in range(width):
-            grey = _luma(line[3 * x], line[3 * x + 1], line[3 * x + 2])
-            line[3 * x], line[3 * x + 1], line[3 * x + 2] = grey, grey, grey
+        _saturate(image[y], width, f32(0))
 
 
-@_kernel()
-def _warp(
-    canvas: Floats,
-    image: Floats,
-    size: Size,
-    along_y: tuple[f32, ...],
-    along_x: tuple[f32, ...],
-    lines: Floats,
-) -> None:
-    """Sample a canvas bilinearly."""
+@_kernel
+def _rotate(scratch: _Scratch, size: Size, row: Floats) -> None:
+    height, width, _ = size
+    cos, sin = row[columns.COS], row[columns.SIN]
+    if row[columns.HORIZONTAL_FLIP] != row[columns.VERTICAL_FLIP]:
+        sin = -sin  # the flips are put off until `_finish`, and a mirror reverses a turn
+    y = _Axis(sin, cos, f32((height - 1) / 2), f32(-1), f32(height))
+    x = _Axis(cos, -sin, f32((width - 1) / 2), f32(-1), f32(width))
+    _warp(scratch.upright, scratch.rotated[BORDER:-BORDER], size, y, x, scratch.lines)
+
+
+@_kernel
+def _warp(canvas: Floats, image: Floats, size: Size, y_axis: _Axis, x_axis: _Axis, lines: Floats) -> None:
+    """Fill `image` with bilinear samples of a canvas."""
     height, width, bands = size
     pitch = canvas.shape[1]
     corners, down, across = lines[0].view(np.int32), lines[1], lines[2]
     for y in range(height):
-        from_centre_y = f32(y) - f32((height - 1) / 2)
+        offset_y = f32(y) - f32((height - 1) / 2)
         for x in range(width):
-            from_centre_x = f32(np.int32(x)) - f32((width - 1) / 2)
-            source_y = _position(along_y, from_centre_x, from_centre_y)
-            source_x = _position(along_x, from_centre_x, from_centre_y)
+            offset_x = f32(np.int32(x)) - f32((width - 1) / 2)
+            source_y, source_x = _position(y_axis, offset_x, offset_y), _position(x_axis, offset_x, offset_y)
             top, left = np.floor(source_y), np.floor(source_x)
-            corners[x] = (np.int32(top) + BORDER) * pitch + np.int32(left) * bands
+            corners[x] = (np.int32(top) + BORDER) * np.int32(pitch) + np.int32(left) * np.int32(bands)
             down[x], across[x] = source_y - top, source_x - left
         line = image[y]
         if bands <= LANES:
             for x in range(width):
-                _interpolate(canvas, corners[x], bands, pitch, across[x], down[x], line, x * bands)
+                interpolate_bands(canvas, corners[x], bands, pitch, across[x], down[x], line, x * bands)
         else:
             for x in range(width):
                 for band in range(0, bands, LANES):
-                    _interpolate(
-                        canvas, corners[x] + band, bands, pitch, across[x], down[x], line, x * bands + band
-                    )
+                    corner, at = corners[x] + band, x * bands + band
+                    interpolate_bands(canvas, corner, bands, pitch, across[x], down[x], line, at)
         for lane in range(LANES):
             line[width * bands + lane] = 0
 
 
-@_kernel()
-def _position(along: tuple[f32, ...], x: f32, y: f32) -> f32:
-    per_x, per_y, centre, least, most = along
-    return min(max(per_x * x + (per_y * y + centre), least), most)
+@_kernel
+def _position(axis: _Axis, x: f32, y: f32) -> f32:
+    return min(max(axis.per_x * x + (axis.per_y * y + axis.centre), axis.least), axis.most)
 
 
-@intrinsic
-def _interpolate(
-    _: Any, source: Any, corner: Any, right: Any, below: Any, across: Any, down: Any, target: Any, at: Any
-) -> tuple[Any, Callable[..., None]]:
-    """`target[at:][:LANES]` = the bilinear blend of four runs of LANES values in `source`.
-
-    LLVM would vectorise across pixels, with twelve gathers; a pixel's bands need four plain loads.
-    """
-    index = numba.int64
-    signature = numba.void(source, index, index, index, numba.float32, numba.float32, target, index)
-
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, arguments: Any) -> None:
-        source_value, corner, right, below, across, down, target_value, at = arguments
-        vector = ir.VectorType(ir.FloatType(), LANES)
-        flags = ("contract",)
-
-        def address(kind: Any, array: ir.Value, offset: ir.Value) -> ir.Value:
-            data = context.make_array(kind)(context, builder, array).data
-            return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
-
-        def lerp(start: ir.Value, end: ir.Value, weight: ir.Value) -> ir.Value:
-            weights = vector(ir.Undefined)
-            for lane in range(LANES):
-                weights = builder.insert_element(weights, weight, ir.IntType(32)(lane))
-            return builder.fadd(
-                start, builder.fmul(builder.fsub(end, start), weights, flags=flags), flags=flags
-            )
-
-        def along_row(left: ir.Value) -> ir.Value:
-            ends = left, builder.add(left, right)
-            start, end = (builder.load(address(source, source_value, each), align=4) for each in ends)
-            return lerp(start, end, across)
-
-        blend = lerp(along_row(corner), along_row(builder.add(corner, below)), down)
-        builder.store(blend, address(target, target_value, at), align=4)
-
-    return signature, generate
-
-
-@_kernel()
+@_kernel
 def _finish(
     image: Floats, size: Size, row: Floats, next_row: Floats, lines: Floats, out: Floats, next_out: Floats
 ) -> None:
-    """Blur, auto-contrast (which commutes with it) and CutMix, a line at a time."""
+    """Blur, flips and auto-contrast, which commute, and then CutMix: a line at a time, into the batch."""
     height, width, bands = size
-    least, gain, padded, blurred = lines[0], lines[1], lines[2], lines[3]
-    _measure_contrast(image, size, row[columns.AUTO_CONTRAST] != 0, least, gain)
-    sigma = row[columns.BLUR_SIGMA]
-    near = np.exp(f32(-0.5) / (sigma * sigma)) if sigma else f32(0)
-    near = near if near > 1e-8 else f32(0)
-    far = near * near * near * near
-    centre = f32(1) / (f32(1) + f32(2) * (near + far))
+    least, gain, spare, blurred = lines[0], lines[1], lines[2], lines[3]
+    for i in range(width * bands):
+        least[i], gain[i] = 0, 1
+    if row[columns.AUTO_CONTRAST]:
+        _fit_contrast(image, size, least, gain)
+    taps = _gaussian(row[columns.BLUR_SIGMA])
     for y in range(height):
-        line = image[y]
-        if near:
-            _blur_line(image, size, y, (centre, near * centre, far * centre), padded, blurred)
+        source_y = height - 1 - y if row[columns.VERTICAL_FLIP] else y
+        line = image[source_y]
+        if taps[1]:
+            _blur_line(image, size, source_y, taps, spare, blurred)
             line = blurred
-        start, stop = _box_span(row, y, bands)
+        if row[columns.HORIZONTAL_FLIP]:
+            _mirror(line, width, bands, spare)
+            line = spare
+        start, stop = _box_span(row, y, size)
         _write(line, least, gain, out[y], 0, start)
         _write(line, least, gain, out[y], stop, width * bands)
-        start, stop = _box_span(next_row, y, bands)
+        start, stop = _box_span(next_row, y, size)
         _write(line, least, gain, next_out[y], start, stop)
 
 
-@_kernel()
-def _measure_contrast(image: Floats, size: Size, stretch: bool, least: Floats, gain: Floats) -> None:
+@_kernel
+def _fit_contrast(image: Floats, size: Size, least: Floats, gain: Floats) -> None:
     height, width, bands = size
     most = gain
     for i in range(width * bands):
-        least[i], most[i] = (1, 0) if stretch else (0, 1)
-    if not stretch:
-        return
+        least[i] = most[i] = image[0, i]
     for y in range(height):
         for i in range(width * bands):
             least[i], most[i] = min(least[i], image[y, i]), max(most[i], image[y, i])
     for band in range(bands):
         low, high = f32(1), f32(0)
-        for x in range(width):
-            low, high = min(low, least[x * bands + band]), max(high, most[x * bands + band])
+        for i in range(band, width * bands, bands):
+            low, high = min(low, least[i]), max(high, most[i])
         if high - low <= f32(FLAT_SPAN):
             low, high = f32(0), f32(1)
-        for x in range(width):
-            least[x * bands + band], gain[x * bands + band] = low, f32(1) / (high - low)
+        for i in range(band, width * bands, bands):
+            least[i], gain[i] = low, f32(1) / (high - low)
 
 
-@_kernel()
-def _blur_line(
-    image: Floats, size: Size, y: int, taps: tuple[f32, ...], padded: Floats, blurred: Floats
-) -> None:
+@_kernel
+def _gaussian(sigma: f32) -> tuple[f32, f32, f32]:
+    """The taps at distances 0, 1 and 2. Below a sigma of 0.15 the outer ones are lost in rounding."""
+    near = np.exp(f32(-0.5) / (sigma * sigma)) if sigma > 0.15 else f32(0)
+    far = near**4 if near > 1e-4 else f32(0)  # or it would be subnormal, which is slow
+    centre = f32(1) / (f32(1) + f32(2) * (near + far))
+    return centre, near * centre, far * centre
+
+
+@_kernel
+def _blur_line(image: Floats, size: Size, y: int, taps: tuple[f32, ...], padded: Floats, out: Floats) -> None:
     height, width, bands = size
-    inner = padded[2 * bands :]
-    _five_taps(
-        image[_reflect(y - 2, height)], image[_reflect(y - 1, height)], image[y],
-        image[_reflect(y + 1, height)], image[_reflect(y + 2, height)], taps, inner[: width * bands],
-    )  # fmt: skip
+    centre, near, far = taps
+    a, b, c = image[_reflect(y - 2, height)], image[_reflect(y - 1, height)], image[y]
+    d, e, inner = image[_reflect(y + 1, height)], image[_reflect(y + 2, height)], padded[2 * bands :]
+    for i in range(width * bands):
+        inner[i] = centre * c[i] + near * (b[i] + d[i]) + far * (a[i] + e[i])
     for x in (-2, -1, width, width + 1):
         for band in range(bands):
             padded[(x + 2) * bands + band] = inner[_reflect(x, width) * bands + band]
-    _five_taps(
-        padded, padded[bands:], inner, inner[bands:], inner[2 * bands :], taps, blurred[: width * bands]
-    )
-
-
-@_kernel()
-def _five_taps(
-    a: Floats, b: Floats, c: Floats, d: Floats, e: Floats, taps: tuple[f32, ...], out: Floats
-) -> None:
-    centre, near, far = taps
-    for i in range(len(out)):
+    a, b, c, d, e = padded, padded[bands:], inner, inner[bands:], inner[2 * bands :]
+    for i in range(width * bands):
         out[i] = centre * c[i] + near * (b[i] + d[i]) + far * (a[i] + e[i])
 
 
-@_kernel()
+@_kernel
+def _mirror(line: Floats, width: int, bands: int, out: Floats) -> None:
+    if bands <= LANES:
+        for x in range(width):
+            copy_bands(line, (width - 1 - x) * bands, out, x * bands)
+        return
+    for x in range(width):
+        for band in range(0, bands, LANES):
+            copy_bands(line, (width - 1 - x) * bands + band, out, x * bands + band)
+
+
+@_kernel
+def _box_span(row: Floats, y: int, size: Size) -> tuple[int, int]:
+    if not row[columns.BOX_TOP] <= y < row[columns.BOX_BOTTOM]:
+        return 0, 0
+    _, width, bands = size
+    return min(int(row[columns.BOX_LEFT]), width) * bands, min(int(row[columns.BOX_RIGHT]), width) * bands
+
+
+@_kernel
+def _write(line: Floats, least: Floats, gain: Floats, out: Floats, start: int, stop: int) -> None:
+    # An unsigned index spares the test for a negative one, which would stop vectorisation.
+    for i in range(np.uint64(start), np.uint64(stop)):
+        out[i] = _unit((line[i] - least[i]) * gain[i])
+
+
+@_kernel
 def _reflect(index: int, length: int) -> int:
     return max(length - 1 - abs(length - 1 - abs(index)), 0)
 
 
-@_kernel()
-def _box_span(row: Floats, y: int, bands: int) -> tuple[int, int]:
-    if row[columns.BOX_TOP] <= y < row[columns.BOX_BOTTOM]:
-        return int(row[columns.BOX_LEFT]) * bands, int(row[columns.BOX_RIGHT]) * bands
-    return 0, 0
-
-
-@_kernel()
-def _write(line: Floats, least: Floats, gain: Floats, out: Floats, start: int, stop: int) -> None:
-    for i in range(np.uint64(start), np.uint64(stop)):
-        out[i] = _unit((line[i] - least[i]) * gain[i])
+@_kernel
+def _unit(value: f32) -> f32:
+    return min(max(value, f32(0)), f32(1))
