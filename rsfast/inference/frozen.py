@@ -1,0 +1,92 @@
+"""The one route for models that no longer learn: teachers, evaluation, prediction and benchmarks."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from rsfast.inference.folding import fold_batch_norms, same_logits
+from rsfast.inference.openvino_engine import OpenVinoEngine
+from rsfast.models.classifier import Classifier
+from rsfast.runtime.console import note
+from rsfast.runtime.device import DTYPES, Precision, Runtime, has_bf16
+from rsfast.runtime.graphs import Replayed
+
+# Preparing an engine takes seconds on a CPU and about a minute on a GPU; less work does not repay it.
+PIXELS_WORTH_AN_ENGINE = {"cpu": 200 * 256**2, "cuda": 200_000 * 256**2}
+PIXELS_PER_BATCH = {"cpu": 16 * 256**2, "cuda": 128 * 256**2}
+LEAST_AGREEMENT = 0.995
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Batches of images in 0..1, all of one size, to fp32 logits."""
+
+    forward: Callable[[Tensor], Tensor]
+    engine: str
+    precision: Precision
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        return self.forward(images)
+
+
+def freeze(
+    model: Classifier, runtime: Runtime, batch_size: int, images: float, precision: Precision = "fp32"
+) -> Frozen:
+    """The fastest form of `model` for a job of `images` images. The model itself is left as it is."""
+    height, width, bands = model.card.shape
+    example = torch.rand(2, bands, height, width, generator=torch.Generator().manual_seed(0))
+    example = example.to(next(model.parameters()).device, memory_format=torch.channels_last)
+    folded = fold_batch_norms(model, example).requires_grad_(False).to(runtime.device)
+    worth_an_engine = images * height * width >= PIXELS_WORTH_AN_ENGINE[runtime.device.type]
+    if worth_an_engine and runtime.device.type == "cpu" and find_spec("openvino"):
+        try:
+            engine = OpenVinoEngine(folded, example, precision, batch_size)
+            if precision != "fp32" or same_logits(engine(example), folded(example)):
+                return Frozen(engine, "openvino", precision)
+            note("OpenVINO gives other logits for this model, so PyTorch runs it.")
+        except Exception as error:  # its front ends raise classes that share no base but this one
+            note(f"OpenVINO cannot convert this model ({type(error).__name__}), so PyTorch runs it.")
+
+    dtype = DTYPES[precision]
+    folded.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(images: Tensor) -> Tensor:
+        return folded(images.to(dtype))
+
+    if worth_an_engine and runtime.compile:
+        return Frozen(torch.compile(forward, dynamic=False), "inductor", precision)
+    return Frozen(forward, "pytorch", precision)
+
+
+def freeze_for_scoring(
+    model: Classifier, runtime: Runtime, batch_size: int, images: float, precision: Precision = "fp32"
+) -> Frozen:
+    """With a CUDA graph of its own. A teacher goes without, being part of the training step's graph."""
+    frozen = freeze(model, runtime, batch_size, images, precision)
+    if not runtime.graphs:
+        return frozen
+    graph = Replayed(frozen.forward)
+    # A fresh view each time, so that the graph never adopts a caller's tensor as its own input.
+    return Frozen(lambda batch: graph(batch.detach()).clone(), f"{frozen.engine}+graph", precision)
+
+
+def freeze_at_least_precision(
+    model: Classifier, runtime: Runtime, batch_size: int, images: float, samples: Iterable[Tensor]
+) -> Frozen:
+    """In bf16 if the hardware has it and the labels stay fp32's on `samples`, which are real batches."""
+    if has_bf16(runtime.device):
+        exact = freeze(model, runtime, batch_size, images=0)
+        quick = freeze(model, runtime, batch_size, images, "bf16")
+        agreed = torch.cat([quick(batch).argmax(1) == exact(batch).argmax(1) for batch in samples])
+        if agreed.float().mean() >= LEAST_AGREEMENT:
+            return quick
+    return freeze(model, runtime, batch_size, images)
+
+
+def batch_size_for(model: Classifier, runtime: Runtime, images: int) -> int:
+    height, width = model.card.size
+    return max(1, min(images, PIXELS_PER_BATCH[runtime.device.type] // (height * width)))

@@ -1,0 +1,56 @@
+"""The model file: weights and card in one safetensors file."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rsfast.data.scaling import Scaling
+from rsfast.models.classifier import Card, Classifier
+from rsfast.models.network import Architecture, Network
+from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.tensor_files import TensorFormat
+
+MODEL_NAME = "model.safetensors"
+FORMAT = TensorFormat("model", version=1, if_damaged=f"Give the {MODEL_NAME} of a finished run.")
+
+
+def save_model(model: Classifier, path: Path) -> None:
+    card = asdict(model.card)
+    seen = torch.from_numpy(card.pop("seen").view(np.int64))
+    networks = [asdict(network.architecture) for network in model.networks]
+    description = {"card": card, "networks": networks, "weights": model.weights, "mix": model.mix}
+    FORMAT.write(path, model.state_dict() | {"seen": seen}, description)
+
+
+def read_model(path: Path) -> Classifier:
+    """Open a model file, or the one in a run folder. Needs no network connection and no dataset."""
+    tensors, description = FORMAT.read(model_path(path))
+    try:
+        fields = _with_tuples(description["card"])
+        fields["scaling"] = Scaling(**_with_tuples(fields["scaling"]))
+        card = Card(**fields, seen=tensors.pop("seen").numpy().view(np.uint64))
+        architectures = [Architecture(**_with_tuples(each)) for each in description["networks"]]
+        with torch.random.fork_rng(devices=[]):
+            networks = [Network(each, card.size, len(card.classes)) for each in architectures]
+        model = Classifier(card, networks, description["weights"], description["mix"])
+        model.load_state_dict(tensors)
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise RsfastError(f"{path} does not hold the model that it describes. {FORMAT.if_damaged}") from error
+    return model.eval()
+
+
+def model_path(path: Path) -> Path:
+    return path / MODEL_NAME if path.is_dir() else path
+
+
+def names_a_file(model: str) -> bool:
+    """Whether `model` is meant as a path, not as the name of an architecture."""
+    path = Path(model)
+    return path.suffix == ".safetensors" or len(path.parts) > 1 or model_path(path).is_file()
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

@@ -1,0 +1,17 @@
+"""Short model names, and the pinned weights that they stand for."""
+
+SHORT_NAMES = {
+    "b0": "efficientnet_b0.ra_in1k",
+    "b1": "tf_efficientnet_b1.ns_jft_in1k",
+    "b3": "efficientnet_b3.ra2_in1k",
+    "r18": "resnet18.tv_in1k",
+    "r50": "resnet50.tv_in1k",
+    "mbv2": "mobilenetv2_100.ra_in1k",
+    "vit": "vit_base_patch16_224.augreg2_in21k_ft_in1k",
+}
+
+# The first member takes alpha, and the others share what is left.
+TEACHERS = {
+    "teacher": ("b3", "b0", "r18", "mbv2"),
+    "heavy": ("b3", "b1", "r50", "mbv2"),
+}

@@ -1,0 +1,90 @@
+"""The device and the speed choices that go with it, decided once and recorded in every result."""
+
+import ctypes
+import platform
+import re
+from dataclasses import dataclass
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from rsfast.runtime.errors import RsfastError
+
+Precision = Literal["fp32", "bf16"]
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+_RECORDED_PACKAGES = ("rsfast", "torch", "torchvision", "timm", "triton", "numba", "numpy", "openvino")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: Precision = "fp32"  # of training
+    compile: bool = False
+    graphs: bool = False
+
+    def autocast(self) -> torch.autocast:
+        # Cached casts would be captured once and go stale as the weights move.
+        enabled = self.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
+
+    def describe(self) -> dict[str, Any]:
+        installed = (name for name in _RECORDED_PACKAGES if any(metadata.distributions(name=name)))
+        return {
+            "device": self.device.type,
+            "hardware": torch.cuda.get_device_name(self.device)
+            if self.device.type == "cuda"
+            else _cpu_name(),
+            "threads": torch.get_num_threads(),
+            "precision": self.precision,
+            "compile": self.compile,
+            "graphs": self.graphs,
+            "versions": {"python": platform.python_version()} | {n: metadata.version(n) for n in installed},
+        }
+
+
+def choose_runtime(device: str | None = None) -> Runtime:
+    """The fastest settings for `device`; by default the first GPU, or the CPU where there is none."""
+    name = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    _keep_freed_memory()
+    if name == "cpu":
+        # Measured: compiling gains nothing here, and bf16 slows the backward pass.
+        return Runtime(torch.device("cpu"))
+    if not re.fullmatch(r"cuda(:\d+)?", name):
+        raise RsfastError(f"Unknown device '{name}'. Use cpu, cuda or cuda:N.")
+    index = torch.device(name).index or 0
+    if index >= torch.cuda.device_count():
+        raise RsfastError(
+            f"There is no '{name}': PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+        )
+    gpu = torch.device("cuda", index)
+    torch.cuda.set_device(gpu)
+    torch.backends.cudnn.benchmark = True
+    # One function is compiled for every model of a job, and Dynamo's default gives up after eight.
+    torch._dynamo.config.recompile_limit = 256
+    return Runtime(gpu, "bf16" if has_bf16(gpu) else "fp32", compile=bool(find_spec("triton")), graphs=True)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware itself computes in bf16; emulation is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands large blocks back at once, and every step faults its tensors in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return named[1] if named else platform.machine()
