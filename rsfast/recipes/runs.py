@@ -1,0 +1,114 @@
+"""Run folders. A run is named by all that shapes its result, so a stale one is never reused."""
+
+import csv
+import hashlib
+import json
+import re
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rsfast.inference.metrics import Scores
+from rsfast.models.model_file import MODEL_NAME
+from rsfast.runtime.console import note
+from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import atomic, home, read_json, write_json
+from rsfast.training.checkpoint import Curve
+
+SETTINGS, METRICS, CHECKPOINTS, LOCK = "settings.json", "metrics.json", "checkpoints", ".lock"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. `metrics` is all of its metrics.json."""
+
+    path: Path
+    metrics: dict[str, Any]
+
+    @classmethod
+    def at(cls, path: Path) -> "Run":
+        return cls(path, read_json(path / METRICS))
+
+    @staticmethod
+    def exists(path: Path) -> bool:
+        return (path / METRICS).exists() and (path / MODEL_NAME).exists()
+
+    def settings(self) -> dict[str, Any]:
+        return read_json(self.path / SETTINGS)
+
+    @property
+    def model(self) -> Path:
+        return self.path / MODEL_NAME
+
+    @property
+    def test(self) -> Scores:
+        return self.metrics["test"]
+
+    def summary(self) -> dict[str, Any]:
+        brief = {key: value for key, value in self.metrics.items() if key not in ("per_class", "confusion")}
+        return {"run": str(self.path), "model": str(self.model), **brief}
+
+
+def run_once(
+    label: str, settings: dict[str, Any], out: Path | None, work: Callable[[Path], dict[str, Any]]
+) -> Run:
+    """The run with these settings: found if it is finished, and otherwise done by `work` in its folder.
+
+    `work` returns the metrics, whose file marks the run as finished.
+    """
+    settings = json.loads(json.dumps(settings))
+    folder = out or home() / "runs" / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)}-{digest(settings)[:10]}"
+    _check_belongs(folder, settings)
+    if Run.exists(folder):
+        note(f"Reusing the finished run {folder}")
+        return Run.at(folder)
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / LOCK).acquire(timeout=0)
+    except Timeout:
+        raise RsfastError(f"Another command is working on {folder}. Wait for it to end.") from None
+    started = time.monotonic()
+    try:
+        with lock:
+            write_json(folder / SETTINGS, settings)
+            metrics = work(folder)
+            write_json(folder / METRICS, {"seconds": time.monotonic() - started} | metrics)
+            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+    except BaseException:
+        if is_new and not any(folder.rglob("*.safetensors")):
+            shutil.rmtree(folder)  # there is nothing in it to resume from
+        raise
+    return Run.at(folder)
+
+
+def _check_belongs(folder: Path, settings: dict[str, Any]) -> None:
+    if (folder / SETTINGS).exists():
+        found = read_json(folder / SETTINGS)
+        if differing := [key for key in settings | found if settings.get(key) != found.get(key)]:
+            raise RsfastError(
+                f"{folder} holds a run that differs in {', '.join(differing)}. Choose another --out."
+            )
+    elif folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
+        raise RsfastError(f"{folder} is neither a run nor an empty folder. Choose another --out.")
+
+
+def write_curve(path: Path, curve: Curve) -> None:
+    with atomic(path) as scratch, scratch.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list({column: None for row in curve for column in row}))
+        writer.writeheader()
+        writer.writerows(curve)
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,119 @@
+"""SLT distillation: a weighted ensemble of CNNs teaches a small student on the same augmented batches."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rsfast.inference.metrics import accuracy, score
+from rsfast.models.model_file import MODEL_NAME, names_a_file, save_model
+from rsfast.models.names import TEACHERS
+from rsfast.recipes.ensembles import SWEEP, Member, best_alpha, join, mixed_logits, sweep
+from rsfast.recipes.recipe import Recipe
+from rsfast.recipes.runs import Run, digest, run_once
+from rsfast.recipes.single import held_out_logits, train
+from rsfast.recipes.start import model_identity, open_for, start_model
+from rsfast.recipes.study import Study
+from rsfast.runtime.console import note
+from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import home, read_json, write_json
+
+
+def teach(study: Study, recipe: Recipe, teachers: Sequence[str] | None, out: Path | None = None) -> Run:
+    """Train the members that are lacking and search for alpha."""
+    names, recipe = _member_names(teachers), recipe.for_teachers()
+    settings = study.identity() | {
+        "teachers": list(map(model_identity, names)),
+        "recipe": recipe.training_identity(),
+    }
+    return run_once(
+        f"teach-{study.data.name}", settings, out, lambda folder: _teach(study, recipe, names, folder)
+    )
+
+
+def distill(
+    study: Study, recipe: Recipe, student: str, teachers: Sequence[str] | None, out: Path | None = None
+) -> Run:
+    if teacher := _last_taught(study, recipe, teachers):
+        note(f"Using the teachers that `teach` last made for this data, split and recipe: {teacher.path}")
+    else:
+        start_model(
+            study, recipe, student
+        )  # a student that cannot start should fail before the teachers train
+        teacher = teach(study, recipe, teachers)
+    return train(study, recipe, student, out, teacher)
+
+
+def remember_teachers(study: Study, recipe: Recipe, run: Run) -> None:
+    """Offer `run` to later students, whatever their epochs, seed or other settings."""
+    path = _taught_list(study, recipe)
+    earlier = read_json(path) if path.exists() else []
+    write_json(path, list(dict.fromkeys([str(run.path), *earlier])))
+
+
+def _taught_list(study: Study, recipe: Recipe) -> Path:
+    return home() / "teachers" / f"{digest([study.data_identity(), recipe.name])[:16]}.json"
+
+
+def _last_taught(study: Study, recipe: Recipe, teachers: Sequence[str] | None) -> Run | None:
+    path = _taught_list(study, recipe)
+    wanted = study.data_identity()
+    if teachers is not None:
+        wanted["teachers"] = list(map(model_identity, _member_names(teachers)))
+    if study.pretrained:
+        wanted["pretrained"] = True
+    runs = (
+        Run.at(Path(folder))
+        for folder in (read_json(path) if path.exists() else [])
+        if Run.exists(Path(folder))
+    )
+    return next((run for run in runs if wanted.items() <= run.settings().items()), None)
+
+
+def _member_names(teachers: Sequence[str] | None) -> list[str]:
+    names = [
+        member
+        for name in (["teacher"] if teachers is None else teachers)
+        for member in TEACHERS.get(name, [name])
+    ]
+    if not names:
+        raise RsfastError("--teachers names no model. Give one or more, such as b3,b0,r18,mbv2.")
+    return names
+
+
+def _teach(study: Study, recipe: Recipe, names: Sequence[str], folder: Path) -> dict[str, Any]:
+    # Every member is opened first, so that a bad one fails before the others have trained.
+    opened = {name: _open_teacher(study, name) for name in names if names_a_file(name)}
+    for name in names:
+        if name not in opened:
+            start_model(study, recipe, name)
+    members = [opened.get(name) or Member.of(name, train(study, recipe, name)) for name in names]
+    rows = sweep(study, members, SWEEP if len(members) > 1 else [1.0], "logits")
+    alpha = best_alpha(study, rows)
+    ensemble = join(study, members, alpha, "logits")
+    study.record(folder)
+    save_model(ensemble, folder / MODEL_NAME)
+    labels = study.data.labels[study.split.test]
+    return {
+        "protocol": ensemble.card.protocol,
+        "alpha": alpha,
+        "sweep": rows,
+        "members": [{"name": each.name, "oa": accuracy(each.logits["test"], labels)} for each in members],
+        "training_seconds": sum(member.seconds for member in members),
+        **score(mixed_logits(members, "test", alpha, "logits"), labels, study.data.classes),
+    }
+
+
+def _open_teacher(study: Study, path: str) -> Member:
+    model = open_for(study, path)
+    if model.card.classes != study.data.classes:
+        differing = sorted({*model.card.classes} ^ {*study.data.classes})
+        raise RsfastError(
+            f"{path} and '{study.data.name}' differ in these classes: {', '.join(differing)}. "
+            f"Fit it to this dataset first, with `rsfast train --model {path}`."
+        )
+    if model.card.scaling != study.scaling:
+        raise RsfastError(
+            f"{path} scales its pixels by other images than this run trains on. Use the split that it was "
+            f"trained with, or fit it to this one first, with `rsfast train --model {path}`."
+        )
+    return Member(path, model, held_out_logits(study, model))

@@ -1,0 +1,63 @@
+"""The model that a run starts from: pretrained or random weights, or the user's model file."""
+
+from pathlib import Path
+
+import torch
+
+from rsfast.models.classifier import Classifier
+from rsfast.models.model_file import model_path, names_a_file, read_model
+from rsfast.models.network import Network, build_network, full_name
+from rsfast.recipes.recipe import Recipe
+from rsfast.recipes.runs import file_digest
+from rsfast.recipes.study import Study
+from rsfast.runtime.errors import RsfastError
+from rsfast.training.loop import seeded
+
+
+def model_identity(model: str) -> str:
+    if not names_a_file(model):
+        return full_name(model)
+    path = model_path(Path(model))
+    if not path.is_file():
+        raise RsfastError(f"There is no model file at {path}. Check the path.")
+    return f"file:{file_digest(path)}"
+
+
+def start_model(study: Study, recipe: Recipe, model: str) -> Classifier:
+    with seeded((study.seed,), torch.device("cpu")):
+        if names_a_file(model):
+            return _continued(study, recipe, open_for(study, model), model)
+        data = study.data
+        network = build_network(model, data.shape, len(data.classes), study.pretrained, recipe.least_side)
+        _start_head(network, recipe)
+        return Classifier(study.card(), [network])
+
+
+def open_for(study: Study, path: str) -> Classifier:
+    """A model file that can take part in `study`: it knows this kind of pixel and none of the test images."""
+    model = read_model(Path(path))
+    model.card.check_input(study.data)
+    study.check_unseen(model.card, path)
+    return model
+
+
+def _start_head(network: Network, recipe: Recipe) -> None:
+    if recipe.head == "zero":
+        for parameter in network.head_parameters():
+            torch.nn.init.zeros_(parameter)
+
+
+@torch.no_grad()
+def _continued(study: Study, recipe: Recipe, earlier: Classifier, name: str) -> Classifier:
+    """`earlier` with the study's classes. Those that it knows, by name, keep their part of the classifier."""
+    if len(earlier.networks) > 1:
+        raise RsfastError(f"{name} is an ensemble. Train one of its members, or use it with --teachers.")
+    card, old = study.card().having_seen(earlier.card), earlier.networks[0]
+    new = Network(old.architecture, card.size, len(card.classes))
+    _start_head(new, recipe)
+    shared = [label for label in card.classes if label in earlier.card.classes]
+    old_rows, new_rows = ([each.classes.index(label) for label in shared] for each in (earlier.card, card))
+    for old_head, new_head in zip(old.head_parameters(), new.head_parameters(), strict=True):
+        new_head[new_rows] = old_head[old_rows]
+        old_head.data = new_head.data
+    return Classifier(card, [old])

@@ -1,0 +1,115 @@
+"""What all the models of one job share: data, split, scaling, protocol, seed and machine."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from rsfast.data.dataset import Dataset
+from rsfast.data.loaders import Loader, open_loader
+from rsfast.data.scaling import Scaling, fit_scaling
+from rsfast.data.splits import Split, make_split
+from rsfast.models.classifier import Card, Protocol
+from rsfast.recipes.runs import digest
+from rsfast.runtime.device import Runtime
+from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import write_json
+from rsfast.training.feed import Feed
+from rsfast.training.settings import Stage
+
+VALIDATION_SHARE = {"honest": 0.1, "paper": 0.0}
+
+
+@dataclass(frozen=True)
+class Study:
+    data: Dataset
+    runtime: Runtime
+    train_ratio: float | None = None
+    split_seed: int = 0
+    split_lists: Path | None = None
+    protocol: Protocol = "honest"
+    seed: int = 0
+    loader_kind: str = "native"
+    pretrained: bool = True
+
+    def __post_init__(self) -> None:
+        if self.protocol not in get_args(Protocol):
+            raise RsfastError(f"Unknown protocol '{self.protocol}'. Choose honest or paper.")
+        if min(self.seed, self.split_seed) < 0:
+            raise RsfastError("Seeds must be 0 or more.")
+
+    @cached_property
+    def split(self) -> Split:
+        share = VALIDATION_SHARE[self.protocol]
+        return make_split(self.data, self.train_ratio, self.split_seed, share, self.split_lists)
+
+    @cached_property
+    def scaling(self) -> Scaling:
+        return fit_scaling(self.data, self.split.train)
+
+    @cached_property
+    def loader(self) -> Loader:
+        return open_loader(self.data, self.loader_kind, self.runtime.device)
+
+    @property
+    def choosing_part(self) -> str:
+        """The part of the split that choices are made on. The papers make theirs on the test set."""
+        return "test" if self.protocol == "paper" else "validation"
+
+    def card(self) -> Card:
+        data, split = self.data, self.split
+        seen = np.unique(data.hashes[np.concatenate([split.train, split.validation])])
+        return Card(
+            classes=data.classes,
+            bands=data.bands,
+            source_bands=data.source_bands,
+            size=data.shape[:2],
+            dtype=data.dtype,
+            scaling=self.scaling,
+            dataset=data.name,
+            protocol=self.protocol,
+            seen=seen,
+        )
+
+    def feed(self, stage: Stage, stage_number: int = 0) -> Feed:
+        return Feed(
+            self.data,
+            self.loader,
+            self.split.train,
+            self.scaling,
+            stage.chain,
+            stage.batch_size,
+            key=(self.seed, stage_number),
+            device=self.runtime.device,
+            balanced=stage.balance == "sampling",
+        )
+
+    def check_unseen(self, card: Card, name: str) -> None:
+        """Refuse a model that would carry knowledge of the test images into this study."""
+        if leaked := int(np.isin(self.data.hashes[self.split.test], card.seen).sum()):
+            raise RsfastError(
+                f"{name} has seen {leaked:,} of this run's test images, so the scores would flatter. "
+                "Use the --train-ratio and --split-seed that it was trained with, or another model."
+            )
+
+    def record(self, folder: Path) -> None:
+        """Write the split, as source paths, and what the run ran on."""
+        paths = self.data.paths
+        write_json(
+            folder / "split.json", {name: [paths[i] for i in part] for name, part in vars(self.split).items()}
+        )
+        write_json(folder / "environment.json", self.runtime.describe() | {"loader": self.loader_kind})
+
+    def data_identity(self) -> dict[str, Any]:
+        parts = [part.tolist() for part in (self.split.train, self.split.validation, self.split.test)]
+        return {
+            "dataset": self.data.name,
+            "content": self.data.content_hash,
+            "split": digest(parts),
+            "protocol": self.protocol,
+        }
+
+    def identity(self) -> dict[str, Any]:
+        return self.data_identity() | {"seed": self.seed, "pretrained": self.pretrained}

@@ -1,0 +1,67 @@
+"""Training batches as a pure function of the data and (seed, stage, epoch, step)."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rsfast.augment.augmenter import Augmenter
+from rsfast.augment.chain import Chain
+from rsfast.augment.parameters import draw, soft_targets
+from rsfast.data.dataset import Dataset
+from rsfast.data.loaders import Loader
+from rsfast.data.order import epoch_order
+from rsfast.data.raw import RawBatch
+from rsfast.data.scaling import Scaling
+
+
+class Draw(NamedTuple):
+    """All that differs between steps, as tensors on the device, so that one CUDA graph serves them all."""
+
+    buffer: Tensor
+    offsets: Tensor
+    labels: Tensor
+    table: Tensor
+
+
+class Feed:
+    def __init__(
+        self,
+        data: Dataset,
+        loader: Loader,
+        indices: np.ndarray,
+        scaling: Scaling,
+        chain: Chain,
+        batch_size: int,
+        key: tuple[int, int],
+        device: torch.device,
+        balanced: bool = False,
+    ) -> None:
+        self.key = key
+        self.class_counts = np.bincount(data.labels[indices], minlength=len(data.classes))
+        self._data, self._loader, self._indices, self._chain, self._device = (
+            data,
+            loader,
+            indices,
+            chain,
+            device,
+        )
+        self._labels_to_balance = data.labels if balanced else None
+        self._augmenter = Augmenter(chain, data.shape, data.bands, scaling, device)
+        self.steps, self.batch_size = epoch_order(indices, batch_size, key, 0).shape
+
+    def draws(self, epoch: int) -> Iterator[Draw]:
+        order = epoch_order(self._indices, self.batch_size, self.key, epoch, self._labels_to_balance)
+        table = draw(self._chain, (*self.key, epoch), self.steps, self.batch_size, self._data.shape)
+        labels, tables = (
+            torch.from_numpy(each).to(self._device) for each in (self._data.labels[order], table)
+        )
+        for step, raw in enumerate(self._loader.batches(order)):
+            yield Draw(raw.buffer, raw.offsets, labels[step], tables[step])
+
+    def batch(self, drawn: Draw) -> tuple[Tensor, Tensor]:
+        """Augmented images and their soft targets."""
+        images = self._augmenter(RawBatch(drawn.buffer, drawn.offsets, self._data.shape), drawn.table)
+        return images, soft_targets(drawn.labels, drawn.table, len(self._data.classes))

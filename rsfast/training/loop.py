@@ -1,0 +1,60 @@
+"""The one training loop."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rsfast.runtime.console import note, progress
+from rsfast.runtime.errors import RsfastError
+from rsfast.training.checkpoint import Curve, restore_checkpoint, save_checkpoint
+from rsfast.training.step import Step
+
+SECONDS_BETWEEN_CHECKPOINTS = 10.0
+
+
+def fit(step: Step, checkpoint: Path, title: str, after_epoch: Callable[[int], dict[str, float]]) -> Curve:
+    """Train to the end of the stage, going on from `checkpoint` if it exists.
+
+    `after_epoch` is given the number of finished epochs, and what it returns joins that row of the curve.
+    """
+    epochs, steps = step.stage.epochs, step.feed.steps
+    curve = restore_checkpoint(checkpoint, step) if checkpoint.exists() else []
+    if curve:
+        note(f"{title}: resuming after epoch {len(curve)} of {epochs}.")
+    last_saved = -math.inf
+    with progress(title, epochs * steps, done=len(curve) * steps) as advance:
+        for epoch in range(len(curve), epochs):
+            started = time.monotonic()
+            total_loss = torch.zeros((), device=step.runtime.device)
+            with seeded((*step.feed.key, epoch), step.runtime.device):
+                for loss in step.epoch(epoch):
+                    total_loss += loss
+                    advance(1)
+            mean_loss = total_loss.item() / steps
+            if not math.isfinite(mean_loss):
+                raise RsfastError(
+                    f"{title}: the loss became {mean_loss} in epoch {epoch + 1}. "
+                    f"Try a lower rate, such as --set learning_rate={step.stage.learning_rate / 10:g}."
+                )
+            row = {"epoch": epoch + 1, "loss": mean_loss, "seconds": time.monotonic() - started}
+            curve.append(row | after_epoch(epoch + 1))
+            if epoch + 1 == epochs or time.monotonic() - last_saved >= SECONDS_BETWEEN_CHECKPOINTS:
+                save_checkpoint(checkpoint, step, curve)
+                last_saved = time.monotonic()
+    return curve
+
+
+@contextmanager
+def seeded(key: tuple[int, ...], device: torch.device) -> Iterator[None]:
+    """PyTorch's own draws (first weights, dropout) follow from `key`; the caller's stream is left alone."""
+    seed = int(np.random.SeedSequence([len(key), *key]).generate_state(1)[0])
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        yield

@@ -1,0 +1,42 @@
+"""What training minimises. Logits are fp32, shaped (batch, classes)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rsfast.training.settings import Distillation
+
+
+@dataclass(frozen=True)
+class Teaching:
+    teacher: Callable[[Tensor], Tensor]
+    settings: Distillation
+
+
+def distillation_loss(
+    label_loss: Tensor, student: Tensor, teacher: Tensor, settings: Distillation, progress: Tensor
+) -> Tensor:
+    """The SLT paper's Eq. 13 (DIST) or Eq. 8 (KL). `progress` runs from 0 to 1 over the stage."""
+    # A classifier that starts at zero gives constant probabilities, where Pearson's gradient explodes.
+    ramp = (progress / settings.ramp).clamp(max=1) if settings.ramp else 1.0
+    student, teacher = student / settings.temperature, teacher / settings.temperature
+    if settings.loss == "kl":
+        divergence = functional.kl_div(
+            student.log_softmax(1), teacher.log_softmax(1), reduction="batchmean", log_target=True
+        )
+        return label_loss + ramp * settings.kl_weight * settings.temperature**2 * divergence
+    student, teacher = student.softmax(1), teacher.softmax(1)
+    inter = pearson_distance(student, teacher, dim=1)
+    intra = pearson_distance(student, teacher, dim=0)
+    scale = settings.temperature**2 if settings.temperature_squared else 1.0
+    return label_loss + ramp * scale * (settings.inter_weight * inter + settings.intra_weight * intra)
+
+
+def pearson_distance(first: Tensor, second: Tensor, dim: int) -> Tensor:
+    """One minus the correlation along `dim`, averaged over the other dimension."""
+    first, second = first - first.mean(dim, keepdim=True), second - second.mean(dim, keepdim=True)
+    norms = torch.linalg.vector_norm(first, dim=dim) * torch.linalg.vector_norm(second, dim=dim)
+    return 1 - ((first * second).sum(dim) / (norms + 1e-8)).mean()
