@@ -1,1 +1,55 @@
 """Fast training, distillation and inference for remote-sensing scene classification."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rsfast.api.batches import batches
+    from rsfast.api.bench import bench
+    from rsfast.api.data import convert, open_dataset
+    from rsfast.api.demo import demo
+    from rsfast.api.info import info
+    from rsfast.api.models import evaluate, load_model, predict
+    from rsfast.api.training import distill, teach, train
+    from rsfast.augment.chain import Chain
+    from rsfast.runtime.errors import RsfastError
+
+# Imported on first use, because PyTorch takes seconds to load and `rsfast --help` needs none of it.
+_MODULES = {
+    "api.batches": ("batches",),
+    "api.bench": ("bench",),
+    "api.data": ("convert", "open_dataset"),
+    "api.demo": ("demo",),
+    "api.info": ("info",),
+    "api.models": ("evaluate", "load_model", "predict"),
+    "api.training": ("distill", "teach", "train"),
+    "augment.chain": ("Chain",),
+    "runtime.errors": ("RsfastError",),
+}
+__all__ = [
+    "Chain",
+    "RsfastError",
+    "batches",
+    "bench",
+    "convert",
+    "demo",
+    "distill",
+    "evaluate",
+    "info",
+    "load_model",
+    "open_dataset",
+    "predict",
+    "teach",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(import_module(f"rsfast.{module}"), name)
+    raise AttributeError(f"module 'rsfast' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,7 +1,7 @@
 """Printing results: one JSON object for programs, tables for people."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -22,3 +22,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         table.add_row(*map(str, row))
     # Wide enough that a name or a path is never cut short.
     Console(markup=False, emoji=False, highlight=False, width=1000).print(table)
+
+
+def per_cent(fraction: float) -> str:
+    return f"{100 * fraction:.2f}"
+
+
+def print_scores(scores: Mapping[str, Mapping[str, Any]], protocol: str) -> None:
+    """A row of test scores for each name."""
+    names = {"oa": "OA %", "kappa": "kappa %", "precision": "precision %", "recall": "recall %", "f1": "F1 %"}
+    rows = ([name, *(per_cent(test[key]) for key in names), test["samples"]] for name, test in scores.items())
+    print_table(["", *names.values(), "test images"], rows)
+    if protocol == "paper":
+        print("Paper protocol: choices are made on the test set, so these scores may flatter.")

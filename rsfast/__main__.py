@@ -1,0 +1,3 @@
+from rsfast.cli.main import main
+
+main()
