@@ -64,7 +64,9 @@ def scaled(raw: RawBatch, scaling: Scaling) -> Tensor:
 
 @cache
 def fastest_route(device: torch.device) -> str:
-    return "numba" if device.type == "cpu" else "reference"
+    if device.type == "cpu":
+        return "numba"
+    return "triton" if device.type == "cuda" and find_spec("triton") else "reference"
 
 
 def _kernels(route: str) -> ModuleType:
