@@ -87,7 +87,7 @@ def _fill_batch(
     out = np.empty((count, size[0], size[1] * size[2]), f32)
     step = -(-VALUES_PER_TASK // prod(size))
     starts = range(0, count, step)
-    queue = iter(list(starts))
+    queue = iter(starts)
 
     def work() -> None:
         arguments = thread_arguments()
@@ -108,9 +108,9 @@ def _canvas(height: int, width: int, bands: int) -> Floats:
 
 
 # The kernels allocate nothing, and without reference counting (_nrt) a slice is free.
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_nan_safe_kernel: Callable[..., Any] = numba.njit(fastmath=False, **_OPTIONS)
-_kernel: Callable[..., Any] = numba.njit(fastmath={"contract", "nnan", "ninf", "nsz"}, **_OPTIONS)
+_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy", "_nrt": False}
+_nan_safe_kernel = numba.njit(fastmath=False, **_OPTIONS)
+_kernel = numba.njit(fastmath={"contract", "nnan", "ninf", "nsz"}, **_OPTIONS)
 
 
 @_kernel

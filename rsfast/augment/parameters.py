@@ -1,5 +1,7 @@
 """All of a chain's randomness, drawn ahead into a table. Applying a table is deterministic."""
 
+from math import log
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -81,7 +83,7 @@ def _crops(chain: Chain, rng: np.random.Generator, size: tuple[int, int], height
     pending = np.full(size, True)
     for _ in range(CROP_ATTEMPTS if chain.crop else 0):
         area = rng.uniform(*chain.crop_area, size) * height * width
-        ratio = np.exp(rng.uniform(*np.log(chain.crop_ratio), size=size))
+        ratio = np.exp(rng.uniform(log(chain.crop_ratio[0]), log(chain.crop_ratio[1]), size))
         tall, wide = np.rint(np.sqrt(area / ratio)), np.rint(np.sqrt(area * ratio))
         fits = pending & (tall >= 1) & (tall <= height) & (wide >= 1) & (wide <= width)
         heights[fits], widths[fits] = tall[fits], wide[fits]

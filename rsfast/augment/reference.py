@@ -27,7 +27,7 @@ def augment(
     row = table.unbind(1)
     images = scale(raw, low, gain).permute(0, 3, 1, 2)
     if crop_size:
-        images = resized_crop(images, *row[columns.CROP_TOP : columns.CROP_WIDTH + 1], size=crop_size)
+        images = resized_crop(images, crop_size, *row[columns.CROP_TOP : columns.CROP_WIDTH + 1])
     images = brightness(images, row[columns.BRIGHTNESS])
     images = contrast(images, row[columns.CONTRAST], rgb)
     if rgb:
@@ -44,7 +44,7 @@ def augment(
 
 
 def resized_crop(
-    images: Tensor, top: Tensor, left: Tensor, height: Tensor, width: Tensor, size: tuple[int, int]
+    images: Tensor, size: tuple[int, int], top: Tensor, left: Tensor, height: Tensor, width: Tensor
 ) -> Tensor:
     """Bilinear, without antialiasing, and blind to pixels outside the window."""
 

@@ -18,9 +18,10 @@ _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _FUSED = ("contract",)
 
 _Typed = tuple[Any, Callable[..., None]]  # a signature and its code generator
+_intrinsic: Callable[[Callable[..., _Typed]], Callable[..., None]] = intrinsic
 
 
-@intrinsic
+@_intrinsic
 def copy_bands(_: Any, source: Any, start: Any, target: Any, at: Any) -> _Typed:
     """`target[at:][:LANES] = source[start:][:LANES]`."""
 
@@ -32,7 +33,7 @@ def copy_bands(_: Any, source: Any, start: Any, target: Any, at: Any) -> _Typed:
     return void(source, int64, target, int64), generate
 
 
-@intrinsic
+@_intrinsic
 def interpolate_bands(
     _: Any, source: Any, corner: Any, right: Any, below: Any, across: Any, down: Any, target: Any, at: Any
 ) -> _Typed:

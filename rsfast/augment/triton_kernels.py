@@ -141,10 +141,11 @@ def _warp(
     """
     tile, band, image = tl.program_id(0), 3 * tl.program_id(1), tl.program_id(2).to(tl.int64)
     row, stored = table + image * columns.COUNT, buffer + tl.load(offsets + image)
-    # A warp of threads takes 4 x 8 pixels, which stay on few cache lines at any angle.
+    # A warp of threads takes 4 x 8 pixels, which stay on few cache lines at any angle. Hiding that x is
+    # contiguous keeps it so: the compiler would give each thread four pixels in a row.
     lane, tiles_across = tl.arange(0, TILE_HEIGHT * TILE_WIDTH), tl.cdiv(WIDTH, TILE_WIDTH)
     y = tile // tiles_across * TILE_HEIGHT + lane // 8 % TILE_HEIGHT
-    x = tile % tiles_across * TILE_WIDTH + lane // (8 * TILE_HEIGHT) * 8 + lane % 8
+    x = tl.max_contiguous(tile % tiles_across * TILE_WIDTH + lane // (8 * TILE_HEIGHT) * 8 + lane % 8, 1)
 
     cos, sin = tl.load(row + columns.COS), tl.load(row + columns.SIN)
     sign_y, sign_x = (
