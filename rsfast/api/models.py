@@ -28,7 +28,7 @@ def predict(
     out: StrPath | None = None,
     device: str | None = None,
 ) -> list[Prediction]:
-    """One prediction for each image in `paths`, which are files, folders or archives; `out` names a CSV file."""
+    """One prediction for each image in `paths` (files, folders or archives). `out` names a CSV file."""
     if out and Path(out).suffix.lower() != ".csv":
         raise RsfastError(f"--out takes the name of a .csv file, not {out}.")
     predictions: list[Prediction] = []

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rsfast.cli import bench, data, models, training
+from rsfast.cli import bench, data, info, models, training
 from rsfast.runtime.errors import RsfastError
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
 for command in (
     training.demo,
     data.convert,
-    models.info,
+    info.info,
     training.train,
     training.teach,
     training.distill,

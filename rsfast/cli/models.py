@@ -67,10 +67,3 @@ def _print_predictions(predictions: list["Prediction"], out: Path | None, as_jso
                 f"{guess['label']} {per_cent(guess['confidence'])}%" for guess in each.get("top", [each])
             )
             print(each["path"], *guesses, sep="\t")
-
-
-def info(
-    subject: Annotated[str | None, Argument(metavar="[DATASET|MODEL]")] = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Describe a dataset or a model, or list what is there."""

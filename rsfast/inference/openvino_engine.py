@@ -17,7 +17,7 @@ PIXELS_PER_REQUEST = 256 * 256
 class OpenVinoEngine:
     def __init__(self, model: nn.Module, example: Tensor, precision: Precision, batch_size: int) -> None:
         openvino = _import_without_telemetry()
-        bands, height, width = example.shape[1:]
+        height, width = example.shape[2:]
         threads = torch.get_num_threads()
         self._chunk = max(1, min(batch_size // threads, PIXELS_PER_REQUEST // (height * width)))
         example_nhwc = example[:1].permute(0, 2, 3, 1).repeat(self._chunk, 1, 1, 1)

@@ -17,7 +17,7 @@ from rsfast.inference.metrics import Scores
 from rsfast.models.model_file import MODEL_NAME
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import atomic, home, read_json, write_json
+from rsfast.runtime.files import atomic, read_json, write_json
 from rsfast.training.checkpoint import Curve
 
 SETTINGS, METRICS, CHECKPOINTS, LOCK = "settings.json", "metrics.json", "checkpoints", ".lock"
@@ -54,15 +54,16 @@ class Run:
         return {"run": str(self.path), "model": str(self.model), **brief}
 
 
-def run_once(
-    label: str, settings: dict[str, Any], out: Path | None, work: Callable[[Path], dict[str, Any]]
-) -> Run:
+def run_folder(home: Path, label: str, settings: dict[str, Any]) -> Path:
+    return home / "runs" / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)}-{digest(settings)[:10]}"
+
+
+def run_once(folder: Path, settings: dict[str, Any], work: Callable[[Path], dict[str, Any]]) -> Run:
     """The run with these settings: found if it is finished, and otherwise done by `work` in its folder.
 
     `work` returns the metrics, whose file marks the run as finished.
     """
     settings = json.loads(json.dumps(settings))
-    folder = out or home() / "runs" / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)}-{digest(settings)[:10]}"
     _check_belongs(folder, settings)
     if Run.exists(folder):
         note(f"Reusing the finished run {folder}")

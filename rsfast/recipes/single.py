@@ -12,7 +12,7 @@ from rsfast.inference.metrics import accuracy, log_loss, score
 from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import MODEL_NAME, read_model, save_model
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import CHECKPOINTS, Run, run_once, write_curve
+from rsfast.recipes.runs import CHECKPOINTS, Run, run_folder, run_once, write_curve
 from rsfast.recipes.start import model_identity, start_model
 from rsfast.recipes.study import Study
 from rsfast.runtime.console import note
@@ -38,7 +38,11 @@ def train(
             "distillation": asdict(recipe.distillation),
         }
     label = f"{'distill' if teacher else 'train'}-{Path(model).stem}-{study.data.name}"
-    return run_once(label, settings, out, lambda folder: _train(study, recipe, model, teacher, folder))
+    return run_once(
+        out or run_folder(study.home, label, settings),
+        settings,
+        lambda folder: _train(study, recipe, model, teacher, folder),
+    )
 
 
 def _train(study: Study, recipe: Recipe, name: str, teacher: Run | None, folder: Path) -> dict[str, Any]:

@@ -9,13 +9,13 @@ from rsfast.models.model_file import MODEL_NAME, names_a_file, save_model
 from rsfast.models.names import TEACHERS
 from rsfast.recipes.ensembles import SWEEP, Member, best_alpha, join, mixed_logits, sweep
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import Run, digest, run_once
+from rsfast.recipes.runs import Run, digest, run_folder, run_once
 from rsfast.recipes.single import held_out_logits, train
 from rsfast.recipes.start import model_identity, open_for, start_model
 from rsfast.recipes.study import Study
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import home, read_json, write_json
+from rsfast.runtime.files import read_json, write_json
 
 
 def teach(study: Study, recipe: Recipe, teachers: Sequence[str] | None, out: Path | None = None) -> Run:
@@ -26,7 +26,9 @@ def teach(study: Study, recipe: Recipe, teachers: Sequence[str] | None, out: Pat
         "recipe": recipe.training_identity(),
     }
     return run_once(
-        f"teach-{study.data.name}", settings, out, lambda folder: _teach(study, recipe, names, folder)
+        out or run_folder(study.home, f"teach-{study.data.name}", settings),
+        settings,
+        lambda folder: _teach(study, recipe, names, folder),
     )
 
 
@@ -51,7 +53,7 @@ def remember_teachers(study: Study, recipe: Recipe, run: Run) -> None:
 
 
 def _taught_list(study: Study, recipe: Recipe) -> Path:
-    return home() / "teachers" / f"{digest([study.data_identity(), recipe.name])[:16]}.json"
+    return study.home / "teachers" / f"{digest([study.data_identity(), recipe.name])[:16]}.json"
 
 
 def _last_taught(study: Study, recipe: Recipe, teachers: Sequence[str] | None) -> Run | None:

@@ -1,21 +1,21 @@
 """What all the models of one job share: data, split, scaling, protocol, seed and machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
-from rsfast.data.dataset import Dataset
+from rsfast.data.dataset import Dataset, datasets_folder
 from rsfast.data.loaders import Loader, open_loader
 from rsfast.data.scaling import Scaling, fit_scaling
 from rsfast.data.splits import Split, make_split
 from rsfast.models.classifier import Card, Protocol
 from rsfast.recipes.runs import digest
+from rsfast.runtime import files
 from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import write_json
 from rsfast.training.feed import Feed
 from rsfast.training.settings import Stage
 
@@ -33,6 +33,7 @@ class Study:
     seed: int = 0
     loader_kind: str = "native"
     pretrained: bool = True
+    home: Path = field(default_factory=files.home)
 
     def __post_init__(self) -> None:
         if self.protocol not in get_args(Protocol):
@@ -68,7 +69,7 @@ class Study:
             size=data.shape[:2],
             dtype=data.dtype,
             scaling=self.scaling,
-            dataset=data.name,
+            dataset=data.name if data.path.parent == datasets_folder() else str(data.path),
             protocol=self.protocol,
             seen=seen,
         )
@@ -97,10 +98,10 @@ class Study:
     def record(self, folder: Path) -> None:
         """Write the split, as source paths, and what the run ran on."""
         paths = self.data.paths
-        write_json(
+        files.write_json(
             folder / "split.json", {name: [paths[i] for i in part] for name, part in vars(self.split).items()}
         )
-        write_json(folder / "environment.json", self.runtime.describe() | {"loader": self.loader_kind})
+        files.write_json(folder / "environment.json", self.runtime.describe() | {"loader": self.loader_kind})
 
     def data_identity(self) -> dict[str, Any]:
         parts = [part.tolist() for part in (self.split.train, self.split.validation, self.split.test)]

@@ -1,0 +1,41 @@
+"""Benchmarks, side by side with their peers."""
+
+from collections.abc import Callable, Sequence
+from datetime import date
+from typing import Any
+
+from rsfast.api.training import model_list
+from rsfast.benchmarks import augment, convert, inference, loader, training
+from rsfast.benchmarks.measure import Row
+from rsfast.runtime.device import choose_runtime
+from rsfast.runtime.errors import RsfastError
+
+
+def bench(
+    suite: str,
+    models: str | Sequence[str] | None = None,
+    images: int | None = None,
+    device: str | None = None,
+    full: bool = False,
+) -> dict[str, Any]:
+    """Time about `images` images for each contender. `full` adds subjects, and peers that are slow to compile."""
+    names, runtime = model_list(models), choose_runtime(device)
+    suites: dict[str, Callable[[], list[Row]]] = {
+        "inference": lambda: inference.run(names, images, runtime, full),
+        "flops": lambda: inference.count(names),
+        "augment": lambda: augment.run(images, runtime.device, full),
+        "loader": lambda: loader.run(images, runtime.device),
+        "train": lambda: training.run(names, images, runtime, full, distill=False),
+        "distill": lambda: training.run(names, images, runtime, full, distill=True),
+        "convert": lambda: convert.run(images, runtime.device),
+    }
+    if suite not in suites:
+        raise RsfastError(f"Unknown benchmark '{suite}'. Choose from {', '.join(suites)}.")
+    if images is not None and images < 1:
+        raise RsfastError(f"--images must be 1 or more, not {images}.")
+    return {
+        "suite": suite,
+        "date": str(date.today()),
+        "environment": runtime.describe(),
+        "rows": suites[suite](),
+    }

@@ -1,0 +1,125 @@
+"""`bench inference` and `bench flops`: the SLT paper's Table 14, from batches on the device to logits."""
+
+import copy
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rsfast.benchmarks.measure import WARM_UP_CALLS, Contender, Row, compare, seconds_for
+from rsfast.benchmarks.subjects import random_images, size_of, subject
+from rsfast.inference.frozen import batch_size_for, freeze_for_scoring
+from rsfast.models.classifier import Classifier
+from rsfast.runtime.console import note
+from rsfast.runtime.device import DTYPES, Precision, Runtime, has_bf16
+
+SIDE = 256
+TABLE_IMAGES = 25_200
+STUDENTS_AND_TEACHER = ("r18", "mbv2", "b0", "b1", "teacher")
+# Table 14: seconds for 25,200 images on an RTX 4070 Ti.
+PAPER_SECONDS = {
+    "b3": 23.80,
+    "r50": 23.78,
+    "swin_tiny_patch4_window7_224": 31.98,
+    "swin_base_patch4_window7_224": 75.64,
+    "heavy": 71.85,
+    "teacher": 50.79,
+    "r18": 11.63,
+    "mbv2": 11.69,
+    "b0": 12.70,
+    "b1": 17.43,
+}
+DEFAULT_IMAGES = {"cpu": 160, "cuda": TABLE_IMAGES}
+LATENCY_CALLS = 9
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def run(models: Sequence[str] | None, images: int | None, runtime: Runtime, full: bool) -> list[Row]:
+    images = images or DEFAULT_IMAGES[runtime.device.type]
+    if images < TABLE_IMAGES:
+        note(f"Times for {TABLE_IMAGES:,} images are scaled up from about {images:,}.")
+    rows = []
+    for name in models or (PAPER_SECONDS if full else STUDENTS_AND_TEACHER):
+        model = subject(name, SIDE)
+        about = size_of(model) | {"paper_seconds": PAPER_SECONDS.get(name)}
+        for row in compare(name, _contenders(model, runtime, images, full), images):
+            table = {
+                "table_seconds": TABLE_IMAGES / row["images_per_second"],
+                "scaled_up": row["images"] < 0.95 * TABLE_IMAGES,
+            }
+            rows.append(row | about | table)
+    return rows
+
+
+def count(models: Sequence[str] | None) -> list[Row]:
+    """Sizes alone; nothing is timed."""
+    untimed = {"implementation": "rsfast", "images_per_second": None, "seconds": None}
+    return [{"subject": name, **untimed, **size_of(subject(name, SIDE))} for name in models or PAPER_SECONDS]
+
+
+def _contenders(model: Classifier, runtime: Runtime, images: int, full: bool) -> dict[str, Contender]:
+    batch_size = batch_size_for(model, runtime, images)
+    batch = random_images(model.card, batch_size).to(runtime.device)
+    plain = stock_forward(model, runtime.device, "fp32", torch.contiguous_format)
+    expected = plain(batch)
+
+    def contender(forward: Forward, size: int, single: Forward | None = None, **details: object) -> Contender:
+        first_call = seconds_for(partial(forward, batch[:size]))
+        logits = forward(batch[:size]).clone()
+        details |= {
+            "batch": size,
+            "first_call_seconds": first_call,
+            "relative_error": float((logits - expected[:size]).norm() / expected[:size].norm()),
+            "latency_ms": 1000 * _latency(single or forward, batch[:1]),
+        }
+        return Contender(partial(forward, batch[:size]), size, details, warm_up_calls=WARM_UP_CALLS - 2)
+
+    contenders = {}
+    precisions: list[Precision] = ["fp32", "bf16"] if has_bf16(runtime.device) else ["fp32"]
+    for precision in precisions:
+        ours, single = (
+            freeze_for_scoring(model, runtime, size, math.inf, precision) for size in (batch_size, 1)
+        )
+        name = "rsfast" if precision == "fp32" else "rsfast bf16"
+        contenders[name] = contender(ours, batch_size, single, precision=precision, engine=ours.engine)
+    contenders["plain"] = contender(plain, batch_size, precision="fp32")
+    for precision in precisions:
+        tuned = stock_forward(model, runtime.device, precision, torch.channels_last)
+        size = _best_batch_size(tuned, batch)
+        contenders[f"tuned {precision}"] = contender(tuned, size, precision=precision)
+        # Eager PyTorch is no fair peer on a GPU, however long compiling takes.
+        if precision == precisions[-1] and (full or runtime.compile):
+            compiled = stock_forward(model, runtime.device, precision, torch.channels_last, compiled=True)
+            contenders[f"tuned {precision}, compiled"] = contender(compiled, size, precision=precision)
+    return contenders
+
+
+def stock_forward(
+    model: Classifier,
+    device: torch.device,
+    precision: Precision,
+    layout: torch.memory_format,
+    compiled: bool = False,
+) -> Forward:
+    """The timm networks as they come, for inference."""
+    dtype = DTYPES[precision]
+    module = copy.deepcopy(model).eval().requires_grad_(False).to(device, dtype, memory_format=layout)  # type: ignore[call-overload]
+    if compiled:
+        module.compile(dynamic=False, options={"freezing": True, "triton.cudagraphs": device.type == "cuda"})
+    return torch.no_grad()(lambda images: module(images.to(dtype, memory_format=layout)))
+
+
+def _best_batch_size(forward: Forward, batch: Tensor) -> int:
+    def rate(size: int) -> float:
+        return size / min(seconds_for(partial(forward, batch[:size])) for _ in range(2))
+
+    return max({max(1, len(batch) // share) for share in (1, 4, 8)}, key=rate)
+
+
+def _latency(forward: Forward, image: Tensor) -> float:
+    seconds_for(partial(forward, image), WARM_UP_CALLS)
+    return statistics.median(seconds_for(partial(forward, image)) for _ in range(LATENCY_CALLS))

@@ -1,0 +1,135 @@
+"""The same training step from stock parts: as the papers ran it, and as an expert would tune it."""
+
+import copy
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+from torchvision.datasets import ImageFolder
+
+from rsfast.benchmarks import peer_chains
+from rsfast.benchmarks.inference import stock_forward
+from rsfast.models.classifier import Classifier
+from rsfast.recipes.recipe import Recipe
+from rsfast.recipes.study import Study
+from rsfast.runtime.device import Precision, Runtime
+from rsfast.training.objectives import distillation_loss
+
+Batches = Iterator[tuple[Tensor, Tensor]]
+
+
+def plain_steps(
+    study: Study, recipe: Recipe, student: Classifier, teacher: Classifier | None, folder: Path
+) -> Iterator[Tensor]:
+    """ImageFolder, PIL transforms in a DataLoader, eager fp32."""
+    device = study.runtime.device
+    batches = _loaded(
+        ImageFolder(folder, peer_chains.pil_chain(recipe.stage.chain)),
+        recipe,
+        torch.get_num_threads(),
+        device,
+    )
+    model = copy.deepcopy(student).to(device)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), recipe.stage.learning_rate, weight_decay=recipe.stage.weight_decay
+    )
+    teach = teacher and stock_forward(teacher, device, "fp32", torch.contiguous_format)
+    return _steps(batches, model, teach, optimizer, recipe, Runtime(device), torch.contiguous_format)
+
+
+def tuned_steps(
+    study: Study,
+    recipe: Recipe,
+    student: Classifier,
+    teacher: Classifier | None,
+    teacher_precision: Precision,
+    compiled: bool,
+) -> Iterator[Tensor]:
+    """Images in memory, channels_last, fused AdamW, and bf16 where it helps: a CPU's backward pass is slower in it."""
+    runtime, device = study.runtime, study.runtime.device
+    model = copy.deepcopy(student).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if compiled:
+        model.compile(dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), recipe.stage.learning_rate, weight_decay=recipe.stage.weight_decay, fused=True
+    )
+    teach = teacher and stock_forward(teacher, device, teacher_precision, torch.channels_last, compiled)
+    return _steps(
+        _fastest_batches(study, recipe), model, teach, optimizer, recipe, runtime, torch.channels_last
+    )
+
+
+def _steps(
+    batches: Batches,
+    model: Classifier,
+    teacher: Callable[[Tensor], Tensor] | None,
+    optimizer: torch.optim.Optimizer,
+    recipe: Recipe,
+    runtime: Runtime,
+    layout: torch.memory_format,
+) -> Iterator[Tensor]:
+    cutmix = peer_chains.stock_cutmix(recipe.stage.chain, len(model.card.classes))
+    finished_ramp = torch.ones((), device=runtime.device)
+    model.train()
+    for images, labels in batches:
+        torch.compiler.cudagraph_mark_step_begin()
+        images, targets = cutmix(images, labels)
+        images = peer_chains.to_float(images).contiguous(memory_format=layout)
+        teacher_logits = teacher(images) if teacher else None
+        with runtime.autocast():
+            logits = model(images)
+        loss = functional.cross_entropy(logits, targets, label_smoothing=recipe.stage.label_smoothing)
+        if teacher_logits is not None:
+            loss = distillation_loss(loss, logits, teacher_logits, recipe.distillation, finished_ramp)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        yield loss.detach()
+
+
+def _fastest_batches(study: Study, recipe: Recipe) -> Batches:
+    """albumentations on a CPU; batched torchvision on a GPU, or where albumentations is not installed."""
+    device, chain = study.runtime.device, recipe.stage.chain
+    pixels = np.stack([image for image, _ in study.data])
+    if device.type == "cpu" and find_spec("albumentations"):
+        # Workers would take cores from the model, so a small machine is better off without.
+        images = _InMemory(pixels, study.data.labels, peer_chains.albumentations_chain(chain))
+        return _loaded(images, recipe, torch.get_num_threads() // 8, device)
+    stored, labels = torch.from_numpy(pixels).to(device), torch.tensor(study.data.labels, device=device)
+    transform = peer_chains.device_chain(chain)
+    draws = (torch.randint(len(stored), (recipe.stage.batch_size,), device=device) for _ in count())
+    return ((transform(stored[indices].permute(0, 3, 1, 2)), labels[indices]) for indices in draws)
+
+
+def _loaded(images: Dataset, recipe: Recipe, workers: int, device: torch.device) -> Batches:
+    endless = RandomSampler(images, replacement=True, num_samples=2**40)  # type: ignore[arg-type]
+    loader = DataLoader(
+        images,
+        recipe.stage.batch_size,
+        sampler=endless,
+        num_workers=workers,
+        pin_memory=device.type == "cuda",
+    )
+    return (
+        (batch.to(device, non_blocking=True), labels.to(device, non_blocking=True))
+        for batch, labels in loader
+    )
+
+
+class _InMemory(Dataset):
+    def __init__(
+        self, pixels: np.ndarray, labels: np.ndarray, transform: Callable[[np.ndarray], Tensor]
+    ) -> None:
+        self.pixels, self.labels, self.transform = pixels, labels, transform
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.transform(self.pixels[index]), int(self.labels[index])

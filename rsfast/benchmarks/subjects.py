@@ -1,0 +1,62 @@
+"""The models that are timed. Speed does not depend on the weights, so they are random and need no download."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from rsfast.augment.augmenter import RGB
+from rsfast.data.scaling import Scaling
+from rsfast.models.classifier import Card, Classifier
+from rsfast.models.model_file import names_a_file, read_model
+from rsfast.models.names import TEACHERS
+from rsfast.models.network import build_network
+from rsfast.training.loop import seeded
+
+IMAGENET_CLASSES = 1000  # the SLT paper counts parameters with this head
+
+
+def subject(name: str, side: int, classes: int = IMAGENET_CLASSES) -> Classifier:
+    """A model by name, one of the teachers (`teacher`, `heavy`), or the user's file at its own size."""
+    if names_a_file(name):
+        return read_model(Path(name))
+    card = Card(
+        classes=tuple(map(str, range(classes))),
+        bands=RGB,
+        source_bands=RGB,
+        size=(side, side),
+        dtype="uint8",
+        scaling=Scaling.eight_bit(3),
+        dataset="",
+        protocol="honest",
+        seen=np.zeros(0, np.uint64),
+    )
+    with seeded((0,), torch.device("cpu")):
+        networks = [
+            build_network(each, card.shape, classes, pretrained=False) for each in TEACHERS.get(name, [name])
+        ]
+        model = Classifier(card, networks, [1 / len(networks)] * len(networks))
+        # With untouched statistics the activations fade into denormal numbers, which are slow on a CPU.
+        torch.optim.swa_utils.update_bn([random_images(card, 8)], model)
+    return model.eval()
+
+
+def random_images(card: Card, count: int) -> torch.Tensor:
+    """Smooth colour under some grain, channels_last."""
+    generator = torch.Generator().manual_seed(count)
+    coarse = torch.rand(count, len(card.bands), 8, 8, generator=generator)
+    smooth = torch.nn.functional.interpolate(coarse, card.size, mode="bilinear")
+    images = smooth.lerp(torch.rand(smooth.shape, generator=generator), 0.2)
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def size_of(model: Classifier) -> dict[str, int]:
+    """Parameters, and the multiply-adds of convolutions and matrix products for one image."""
+    math_attention = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)  # the countable one
+    with FlopCounterMode(display=False) as counter, math_attention, torch.no_grad():
+        model(random_images(model.card, 1))
+    return {
+        "parameters": sum(each.numel() for each in model.parameters()),
+        "macs": counter.get_total_flops() // 2,
+    }
