@@ -2,16 +2,29 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from rsfast.data.catalogue import CATALOGUE, USUAL_TRAIN_RATIO
-from rsfast.data.conversion import write_dataset
-from rsfast.data.dataset import Dataset, datasets_folder, open_dataset
-from rsfast.data.publishing import publishing
+import numpy as np
+
+from rsfast.data.catalogue import CATALOGUE
+from rsfast.data.conversion import DEFAULT_FORMAT, WRITERS, convert_listing
+from rsfast.data.dataset import MANIFEST, Dataset, datasets_folder, open_dataset, source_of
+from rsfast.data.limits import MAX_SIDE
+from rsfast.data.scaling import sample_values
+from rsfast.data.sources.betons import list_beton
+from rsfast.data.sources.downloads import download
+from rsfast.data.sources.files import ARCHIVE_SUFFIXES, is_archive
 from rsfast.data.sources.folders import list_folders
-from rsfast.data.survey import choose_layout
+from rsfast.data.sources.listing import PARTS, Listing
+from rsfast.data.sources.so2sat import list_so2sat
+from rsfast.data.sources.tables import TABLE_SUFFIXES, list_table
+from rsfast.data.splits import has_own_split
+from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
-__all__ = ["convert", "open_dataset"]
+__all__ = ["convert", "describe_dataset", "open_dataset", "summarise_dataset"]
+
+SOURCES = "a folder, a zip, tar or rar archive, a CSV or a .beton file"
 
 
 def convert(
@@ -21,23 +34,128 @@ def convert(
     name: str | None = None,
     size: int | None = None,
     bands: str | Sequence[str | int] | None = None,
-    format: str = "ffcv",
+    format: str = DEFAULT_FORMAT,
     skip_bad: bool = False,
 ) -> Dataset:
-    """Decode a catalogue dataset, or your own folder or archive, into a dataset."""
-    entry = CATALOGUE.get(str(source_or_name))
-    path = Path(source or source_or_name).expanduser().resolve()
-    if not path.exists():
-        raise RsfastError(f"{path} does not exist. Give a folder or an archive.")
-    target = datasets_folder() / (name or (str(source_or_name) if entry else path.stem))
-    listing = list_folders(path)
+    """Decode labelled images once, into a dataset under `$RSFAST_HOME/datasets`.
+
+    `source_or_name` is your own folder, archive, CSV or .beton file, or a name from the catalogue, whose
+    files are downloaded unless `source` says where they are.
+    """
+    if format not in WRITERS:
+        raise RsfastError(f"There is no format '{format}'. Choose {' or '.join(WRITERS)}.")
+    if size is not None and not 1 <= size <= MAX_SIDE:
+        raise RsfastError(f"--size must be from 1 to {MAX_SIDE} pixels, not {size}.")
     wanted = [str(band).strip() for band in (bands.split(",") if isinstance(bands, str) else bands or ())]
-    layout = choose_layout(
-        listing.samples, size or (entry and entry.size), wanted, entry.bands if entry else ()
+    known = source_or_name if isinstance(source_or_name, str) and source_or_name in CATALOGUE else None
+    entry = CATALOGUE[known] if known else None
+    if source is not None and not entry:
+        raise RsfastError(f"--source goes with one of {', '.join(CATALOGUE)}. Name other data with --name.")
+    if entry:
+        note(f"Licence of {known}: {entry.terms}.")
+
+    path = download(known) if known and source is None else _existing(source or source_or_name)
+    target = _target(name or known, path)
+    listing = list_so2sat(path, wanted) if known == "so2sat" else _list(path)
+    replaces = target.exists()
+    data = convert_listing(
+        listing,
+        target,
+        size=size,
+        bands=wanted,
+        format=format,
+        skip_bad=skip_bad,
+        source=str(path),
+        entry=entry,
     )
-    if layout is None:
-        raise RsfastError(f"None of the images in {path} can be read.")
-    about = {"source": str(path), "default_train_ratio": entry.train_ratio if entry else USUAL_TRAIN_RATIO}
-    with publishing(target) as folder:
-        write_dataset(folder, listing, layout, format, skip_bad, about)
-    return open_dataset(target)
+    if replaces:
+        note(f"Replaced the earlier dataset named {data.name}.")
+    if entry and (len(data) < entry.images or len(data.classes) != entry.classes):
+        note(
+            f"This is a partial {known}: {len(data):,} of {entry.images:,} images, in {len(data.classes)} of "
+            f"{entry.classes} classes. Scores on it do not compare with published ones."
+        )
+    return data
+
+
+def summarise_dataset(data: Dataset) -> dict[str, Any]:
+    return {
+        "name": data.name,
+        "path": data.path,
+        "samples": len(data),
+        "classes": data.classes,
+        "shape": data.shape,
+        "dtype": data.dtype,
+        "bands": data.bands,
+        "format": data.format,
+        "skipped": len(data.skipped),
+    }
+
+
+def describe_dataset(name_or_path: str | Path | Dataset | None = None) -> dict[str, Any]:
+    """Counts, value ranges, duplicates and the split that came with the data."""
+    data = open_dataset(name_or_path)
+
+    def counts(labels: np.ndarray) -> dict[str, int]:
+        return dict(zip(data.classes, np.bincount(labels, minlength=len(data.classes)).tolist(), strict=True))
+
+    values = sample_values(data, np.arange(len(data)))
+    distinct = len(np.unique(data.hashes))
+    parts = {part: data.labels[data.parts == number] for number, part in enumerate(PARTS)}
+    return summarise_dataset(data) | {
+        "source": data.source,
+        "content_hash": data.content_hash,
+        "nodata": data.nodata,
+        "counts": counts(data.labels),
+        "ranges": {
+            band: (each.min().item(), each.max().item())
+            for band, each in zip(data.bands, values, strict=True)
+        },
+        "duplicates": len(data) - distinct,
+        "conflicting_labels": len(set(zip(data.hashes.tolist(), data.labels.tolist(), strict=True)))
+        - distinct,
+        "groups": int(data.groups.max()) + 1,
+        "split": {
+            part: counts(labels) for part, labels in parts.items() if len(labels) and has_own_split(data)
+        },
+        "default_train_ratio": data.default_train_ratio,
+    }
+
+
+def _existing(source: str | Path) -> Path:
+    path = Path(source).expanduser()
+    if not source or not path.exists():
+        raise RsfastError(f"'{source}' does not exist. Give {SOURCES}, or one of {', '.join(CATALOGUE)}.")
+    # A link to a file keeps its own name, whose suffix says what it is.
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def _list(path: Path) -> Listing:
+    if path.is_dir() or is_archive(path):
+        return list_folders(path)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return list_table(path)
+    if path.suffix.lower() == ".beton":
+        return list_beton(path)
+    raise RsfastError(
+        f"Cannot convert {path}. Give {SOURCES}; So2Sat's files go with `convert so2sat --source`."
+    )
+
+
+def _target(asked: str | None, source: Path) -> Path:
+    """Where the dataset goes. Another is replaced only if it was named, or came from the same source."""
+    suffixes = (*ARCHIVE_SUFFIXES, source.suffix.lower()) if source.is_file() else ()
+    suffix = next((each for each in suffixes if source.name.lower().endswith(each)), "")
+    name = asked or source.name[: len(source.name) - len(suffix)]
+    if not name or name.startswith(".") or set(name) & set("/\\"):
+        raise RsfastError(
+            f"'{name}' cannot name a dataset. Give --name one with no slash and no leading dot."
+        )
+    target = datasets_folder() / name
+    if target.exists() and not (target / MANIFEST).exists():
+        raise RsfastError(f"{target} is in the way, and is not a dataset. Move it, or give another --name.")
+    if target.exists() and not asked and (earlier := source_of(target)) != str(source):
+        raise RsfastError(
+            f"The dataset {name} was made from {earlier}. Give another --name, or that one to replace it."
+        )
+    return target

@@ -1,11 +1,11 @@
 """The `convert` command, and how a dataset is printed."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from rsfast.cli.output import JsonFlag, print_json
+from rsfast.cli.output import JsonFlag, print_json, print_table
 
 
 def convert(
@@ -27,16 +27,36 @@ def convert(
     chosen = {} if format is None else {"format": format}
     data = api.convert(dataset, source=source, name=name, size=size, bands=bands, skip_bad=skip_bad, **chosen)
     if as_json:
-        print_json(
-            {
-                "name": data.name,
-                "path": data.path,
-                "samples": len(data),
-                "classes": data.classes,
-                "shape": data.shape,
-                "dtype": data.dtype,
-                "skipped": len(data.skipped),
-            }
-        )
+        print_json(api.summarise_dataset(data))
     else:
-        print(data)
+        print(_headline(api.summarise_dataset(data)))
+
+
+def print_dataset(about: dict[str, Any]) -> None:
+    """Print what `describe_dataset` returns."""
+    print(_headline(about))
+    print(f"Source: {about['source']}")
+    print(f"Duplicates: {about['duplicates']}, of which {about['conflicting_labels']} under another label")
+    if about["groups"]:
+        print(f"Groups: {about['groups']}")
+    if about["nodata"] is not None:
+        print(f"Nodata: {about['nodata']:g}")
+    drawn = f"drawn for each run, by default with {about['default_train_ratio']:.0%} for training"
+    print(f"Split: {'as it came with the data' if about['split'] else drawn}\n")
+
+    columns = {"images": about["counts"], **about["split"]}
+    rows = [[name, *(counts[name] for counts in columns.values())] for name in about["classes"]]
+    print_table(["class", *columns], [*rows, ["all", *(sum(counts.values()) for counts in columns.values())]])
+    print()
+    ranges = [(band, f"{low:g}", f"{high:g}") for band, (low, high) in about["ranges"].items()]
+    print_table(["band", "lowest sampled", "highest sampled"], ranges)
+
+
+def _headline(about: dict[str, Any]) -> str:
+    height, width, _ = about["shape"]
+    skipped = f" ({about['skipped']:,} skipped)" if about["skipped"] else ""
+    return (
+        f"{about['name']}: {about['samples']:,} images{skipped} in {len(about['classes'])} classes, "
+        f"{width}x{height} px, {about['dtype']} ({', '.join(about['bands'])})\n"
+        f"Stored for {about['format']} in {about['path']}"
+    )

@@ -3,22 +3,30 @@
 import json
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from rsfast.data.dataset import FORMAT_VERSION, MANIFEST, SAMPLES, fingerprint
+from rsfast.data.catalogue import USUAL_TRAIN_RATIO, Entry
+from rsfast.data.dataset import FORMAT_VERSION, MANIFEST, SAMPLES, Dataset, fingerprint
 from rsfast.data.layout import Layout
 from rsfast.data.parallel import try_each
-from rsfast.data.sources.listing import PARTS, Listing, Sample
+from rsfast.data.publishing import publishing
+from rsfast.data.sources.listing import PARTS, Listing, Sample, name_problems
 from rsfast.data.stores.beton import BetonWriter
+from rsfast.data.stores.shards import ShardWriter
+from rsfast.data.survey import choose_layout
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import write_json
 
-WRITERS = {"ffcv": BetonWriter}
+Writer = BetonWriter | ShardWriter
+
+DEFAULT_FORMAT = "ffcv"
+WRITERS: dict[str, type[Writer]] = {"ffcv": BetonWriter, "dali": ShardWriter}
 
 
 class Converted(NamedTuple):
@@ -28,89 +36,110 @@ class Converted(NamedTuple):
     nodata: float | None  # only if the image has such pixels
 
 
-def write_dataset(
-    folder: Path, listing: Listing, layout: Layout, format: str, skip_bad: bool, about: dict[str, object]
-) -> None:
-    """Fill `folder` with the store, the table of samples and a manifest that includes `about`."""
-    count = len(listing.samples)
-    hashes = np.zeros((count, 2), np.uint64)  # as decoded, as stored
-    problems: dict[int, RsfastError] = {}
+class Stored(NamedTuple):
+    """What came of the usable samples, in the listing's order."""
+
+    samples: list[Sample]
+    source_hashes: np.ndarray
+    stored_hashes: np.ndarray
+    nodata: float | None
+    skipped: list[str]
+
+
+def convert_listing(
+    listing: Listing,
+    target: Path,
+    *,
+    size: int | None = None,
+    bands: Sequence[str] = (),
+    format: str = DEFAULT_FORMAT,
+    skip_bad: bool = False,
+    source: str = "",
+    entry: Entry | None = None,
+) -> Dataset:
+    """Write the dataset folder `target`, whole or not at all."""
+    layout = choose_layout(listing.samples, size, bands, entry)
+    with publishing(target) as folder:
+        with closing(WRITERS[format](folder, layout, len(listing.samples))) as writer:
+            stored = _store(listing.samples, layout, writer, skip_bad)
+            classes = listing.classes or _classes(stored.samples)
+            table = _table(stored, classes)
+            writer.finish(table["labels"])
+        np.savez(folder / SAMPLES, allow_pickle=False, **table)
+
+        meaning = {
+            "classes": classes,
+            "bands": layout.bands,
+            "source_bands": layout.source_bands,
+            "shape": layout.shape,
+            "dtype": layout.dtype,
+            "nodata": stored.nodata,
+        }
+        content = [json.dumps(meaning).encode(), stored.stored_hashes, *table.values()]
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "format": format,
+            "source": source,
+            "default_train_ratio": entry.train_ratio if entry else USUAL_TRAIN_RATIO,
+            **meaning,
+            "content_hash": xxhash.xxh3_128_hexdigest(b"".join(map(bytes, content))),
+            "files": {path.name: fingerprint(path) for path in sorted(folder.iterdir())},
+            "skipped": stored.skipped,
+            "paths": [sample.path for sample in stored.samples],
+        }
+        write_json(folder / MANIFEST, manifest)
+    return Dataset(target)
+
+
+def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: bool) -> Stored:
+    def convert(index: int) -> Converted:
+        image = samples[index].decode()
+        pixels = layout.conform(image)
+        return Converted(
+            writer.encode(pixels, image.jpeg if pixels is image.pixels else None),
+            _hash(image.pixels if image.original is None else image.original),
+            _hash(pixels),
+            image.nodata if image.nodata is not None and (pixels == image.nodata).any() else None,
+        )
+
+    hashes = np.zeros((2, len(samples)), np.uint64)
+    usable = np.ones(len(samples), bool)
+    problems: dict[str, RsfastError] = {}
     nodata_examples: dict[float, str] = {}
-
-    with closing(WRITERS[format](folder, layout, count)) as writer, progress("Converting", count) as advance:
-
-        def convert(index: int) -> Converted:
-            image = listing.samples[index].decode()
-            pixels = layout.conform(image)
-            untouched = pixels is image.pixels
-            source_hash = _hash(image.pixels)
-            return Converted(
-                writer.encode(pixels, image.jpeg if untouched else None),
-                source_hash,
-                source_hash if untouched else _hash(pixels),
-                image.nodata if image.nodata is not None and (pixels == image.nodata).any() else None,
-            )
-
-        order = writer.order(count).tolist()
+    order = writer.order(len(samples)).tolist()
+    with progress("Converting", len(samples)) as advance:
         for index, result in zip(order, try_each(convert, order, layout.image_bytes), strict=True):
             advance(1)
             if isinstance(result, RsfastError):
-                problems[index] = result
+                usable[index], problems[samples[index].path] = False, result
                 continue
             writer.add(index, result.payload)
-            hashes[index] = result.source_hash, result.stored_hash
+            hashes[:, index] = result.source_hash, result.stored_hash
             if result.nodata is not None:
-                nodata_examples.setdefault(result.nodata, listing.samples[index].path)
+                nodata_examples.setdefault(result.nodata, samples[index].path)
 
-        _report(problems, listing.samples, skip_bad)
-        kept = [index for index in range(count) if index not in problems]
-        samples = [listing.samples[index] for index in kept]
-        classes = listing.classes or _classes(samples)
-        table = {
-            "labels": _numbered([sample.label for sample in samples], classes),
-            "hashes": hashes[kept, 0],
-            "parts": _numbered([sample.part for sample in samples], PARTS),
-            "groups": _numbered(
-                [sample.group for sample in samples], sorted({s.group for s in samples} - {""})
-            ),
-        }
-        writer.finish(table["labels"])
+    if problems:
+        report = name_problems(problems, len(samples))
+        if not skip_bad or not usable.any():
+            raise RsfastError(f"{report}\nMend or remove them, or go on without them with --skip-bad.")
+        note(f"{report}\nThey were left out.")
+    source_hashes, stored_hashes = hashes[:, usable]
+    kept = list(compress(samples, usable))
+    return Stored(kept, source_hashes, stored_hashes, _only_nodata(nodata_examples), sorted(problems))
 
-    np.savez(folder / SAMPLES, allow_pickle=False, **table)
-    meaning = {
-        "classes": classes,
-        "bands": layout.bands,
-        "source_bands": layout.source_bands,
-        "shape": layout.shape,
-        "dtype": layout.dtype,
-        "nodata": _only_nodata(nodata_examples),
+
+def _table(stored: Stored, classes: Sequence[str]) -> dict[str, np.ndarray]:
+    _, _, labels, parts, groups = zip(*stored.samples, strict=True)
+    return {
+        "labels": _numbered(labels, classes),
+        "hashes": stored.source_hashes,
+        "parts": _numbered(parts, PARTS),
+        "groups": _numbered(groups, sorted(set(groups) - {""})),
     }
-    content = [json.dumps(meaning).encode(), hashes[kept, 1], *table.values()]
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "format": format,
-        **about,
-        **meaning,
-        "content_hash": xxhash.xxh3_128_hexdigest(b"".join(map(bytes, content))),
-        "files": {path.name: fingerprint(path) for path in sorted(folder.iterdir())},
-        "skipped": [listing.samples[index].path for index in sorted(problems)],
-        "paths": [sample.path for sample in samples],
-    }
-    write_json(folder / MANIFEST, manifest)
 
 
 def _hash(pixels: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(pixels).data, seed=pixels.shape[1])
-
-
-def _report(problems: dict[int, RsfastError], samples: Sequence[Sample], skip_bad: bool) -> None:
-    if not problems:
-        return
-    lines = "".join(f"\n  {samples[index].path}: {problems[index]}" for index in sorted(problems))
-    summary = f"{len(problems)} of {len(samples)} images cannot be used:{lines}"
-    if not skip_bad:
-        raise RsfastError(f"{summary}\nMend or remove them, or go on without them with --skip-bad.")
-    note(f"{summary}\nThey were left out.")
 
 
 def _classes(samples: Sequence[Sample]) -> tuple[str, ...]:

@@ -8,13 +8,14 @@ import xxhash
 
 from rsfast.data.layout import Layout
 from rsfast.data.stores.beton import BetonStore
+from rsfast.data.stores.shards import ShardStore
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import home, read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SAMPLES = "samples.npz"
-STORES = {"ffcv": BetonStore}
+STORES: dict[str, type[BetonStore | ShardStore]] = {"ffcv": BetonStore, "dali": ShardStore}
 
 PROBES, PROBE_BYTES = 32, 4096
 
@@ -87,6 +88,14 @@ def open_dataset(name_or_path: str | Path | Dataset | None = None) -> Dataset:
         return Dataset(path)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise RsfastError(f"The dataset at {path} is damaged ({error}). Convert its source again.") from error
+
+
+def source_of(path: Path) -> str:
+    """What a dataset was made from. It need not be whole, nor of a version that this rsfast reads."""
+    try:
+        return read_json(path / MANIFEST)["source"]
+    except (ValueError, KeyError, TypeError):
+        return "an unknown source"
 
 
 def fingerprint(path: Path) -> str:

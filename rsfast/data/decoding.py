@@ -1,6 +1,7 @@
 """An image file's bytes into its pixels, at their full depth."""
 
 import io
+import re
 import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,8 +20,10 @@ ALPHA = "alpha"
 
 PICTURE_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF")
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+JPEG_2000_SIGNATURE = b"\0\0\0\x0cjP  "
 PNG_SIGNATURE = b"\x89PNG"
 PNG_BIT_DEPTH = slice(24, 25)
+PLACEHOLDER_NAME = re.compile(r"((band|layer)[ _]?)?\d*", re.IGNORECASE)  # what GIS tools call unnamed bands
 
 
 class Decoded(NamedTuple):
@@ -29,11 +32,14 @@ class Decoded(NamedTuple):
     named: bool = False  # the names are the file's own, not inferred from its colour model
     nodata: float | None = None
     jpeg: bytes | None = None  # the file, if any JPEG decoder gives these very pixels from it
+    original: np.ndarray | None = None  # what identifies the image, if `pixels` is one form of several
 
 
 def decode(content: bytes) -> Decoded:
     if content.startswith(TIFF_SIGNATURES):
         return _decode_raster(content, "GTiff")
+    if content.startswith(JPEG_2000_SIGNATURE):
+        return _decode_raster(content, "JP2OpenJPEG")
     if content.startswith(PNG_SIGNATURE) and content[PNG_BIT_DEPTH] == b"\x10":
         return _decode_raster(content, "PNG")  # Pillow would cut colour to 8 bits
     return _decode_picture(content)
@@ -60,9 +66,11 @@ def _decode_picture(content: bytes) -> Decoded:
         if picture.mode == "RGB" and upright:
             return Decoded(np.asarray(picture), RGB, jpeg=content if picture.format == "JPEG" else None)
         mode, bands = ("RGBA", (*RGB, ALPHA)) if picture.has_transparency_data else ("RGB", RGB)
-        return Decoded(np.asarray(ImageOps.exif_transpose(picture).convert(mode)), bands)
+        return Decoded(
+            np.asarray(ImageOps.exif_transpose(picture).convert(mode)), bands, named=ALPHA in bands
+        )
     except UnidentifiedImageError as error:
-        raise RsfastError("not a JPEG, PNG, TIFF, BMP, WebP or GIF image.") from error
+        raise RsfastError("not an image in a format that rsfast reads.") from error
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise RsfastError(f"cannot be decoded ({error}).") from error
 
@@ -91,11 +99,18 @@ def _read_raster(raster: "DatasetReader") -> Decoded:
         palette = np.array([colour[:3] for colour in raster.colormap(1).values()], np.uint8)
         return Decoded(palette[pixels[..., 0]], RGB)
 
-    if all(raster.descriptions) and len(set(raster.descriptions)) == raster.count:
-        return Decoded(pixels, raster.descriptions, named=True, nodata=raster.nodata)
+    names = tuple(
+        name.lower() if name.lower() in (*RGB, ALPHA) else name for name in raster.descriptions if name
+    )
+    if len(set(names)) == raster.count and not all(map(PLACEHOLDER_NAME.fullmatch, names)):
+        return Decoded(pixels, names, named=True, nodata=raster.nodata)
     # GDAL marks the fourth of four 8-bit bands as alpha unasked, so near infrared often bears that mark.
-    has_alpha = colours[-1] == ALPHA and (raster.driver == "PNG" or len(np.unique(pixels[..., -1])) <= 2)
+    has_alpha = colours[-1] == ALPHA and (raster.driver == "PNG" or _is_mask(pixels[..., -1]))
     bands = unnamed_bands(raster.count - has_alpha)
     if set(RGB) <= set(colours):
         bands = tuple(colour if colour in RGB else band for colour, band in zip(colours, bands, strict=False))
     return Decoded(pixels, bands + (ALPHA,) * has_alpha, nodata=raster.nodata)
+
+
+def _is_mask(band: np.ndarray) -> bool:
+    return band.dtype.kind == "u" and bool(((band == 0) | (band == np.iinfo(band.dtype).max)).all())

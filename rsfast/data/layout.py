@@ -1,5 +1,6 @@
 """Bringing a decoded image to the size, bands and value type of a dataset or a model."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,12 +25,16 @@ class Layout:
     def image_bytes(self) -> int:
         return self.size[0] * self.size[1] * len(self.bands) * np.dtype(self.dtype).itemsize
 
+    @property
+    def is_picture(self) -> bool:
+        """Whether it fits the 8-bit, three-band images that FFCV and DALI treat specially."""
+        return (self.dtype, len(self.bands)) == ("uint8", 3)
+
     def conform(self, image: Decoded) -> np.ndarray:
         """The HWC array to store. It is `image.pixels` itself when nothing needs to change."""
         pixels = image.pixels
-        positions = self._band_positions(image)
-        if positions != list(range(len(image.bands))):
-            pixels = pixels[..., positions]
+        if not image.bands == self.bands == self.source_bands:
+            pixels = pixels[..., self._band_positions(image)]
         if pixels.dtype != self.dtype:
             pixels = self._cast(pixels)
         if pixels.shape[:2] != self.size:
@@ -37,7 +42,7 @@ class Layout:
         return np.ascontiguousarray(pixels)
 
     def _band_positions(self, image: Decoded) -> list[int]:
-        found, wanted = _folded(image.bands), _folded(self.bands)
+        found, wanted = ([band_key(band) for band in each] for each in (image.bands, self.bands))
         opaque = [band for band in found if band != ALPHA]
         if all(band in found and not band.isdigit() for band in wanted):
             return [found.index(band) for band in wanted]
@@ -45,9 +50,12 @@ class Layout:
             return [0] * len(wanted)
         # Names that disagree are never overruled by position; numbers have nothing to disagree with.
         by_position = not image.named or any(band.isdigit() for band in self.source_bands)
-        if by_position and len(self.source_bands) in (len(found), len(opaque)):
+        counts = (len(opaque),) if image.named else (len(opaque), len(found))  # a TIFF's alpha is a guess
+        if by_position and len(self.source_bands) in counts:
             return [self.source_bands.index(band) for band in self.bands]
-        raise RsfastError(f"expected {_listed(self.source_bands)}, found {_listed(image.bands)}.")
+        raise RsfastError(
+            f"expected {_listed(self.source_bands)}, found {_listed(image.bands)}. Save it with those bands."
+        )
 
     def _cast(self, pixels: np.ndarray) -> np.ndarray:
         # Counts are the same counts in any wide type. Every other change of type is a change of units.
@@ -88,8 +96,9 @@ def resize(pixels: np.ndarray, size: tuple[int, int], nodata: float | None = Non
     return (result if pixels.dtype.kind == "f" else np.rint(result)).astype(pixels.dtype)
 
 
-def _folded(bands: tuple[str, ...]) -> list[str]:
-    return [band.casefold() for band in bands]
+def band_key(band: str) -> str:
+    """One spelling for B4, b4 and B04."""
+    return re.sub("^b0", "b", band.casefold())
 
 
 def _listed(bands: tuple[str, ...]) -> str:

@@ -17,7 +17,8 @@ def epoch_order(
     With `labels_to_balance`, the whole dataset's labels, every class is drawn equally often.
     """
     indices = np.asarray(indices, np.int64)
-    steps, batch_size = _shape(len(indices), batch_size)
+    batch_size = min(batch_size, len(indices))
+    steps = math.ceil(len(indices) / batch_size)
 
     def permutation(number: int) -> np.ndarray:
         random = np.random.default_rng([*key, number, len(key)])  # a seed's trailing zeros would not count
@@ -33,11 +34,6 @@ def evaluation_order(indices: np.ndarray, batch_size: int) -> np.ndarray:
     """The indices in order as [steps, batch], the last batch padded with the final one."""
     padding = -len(indices) % batch_size
     return np.pad(np.asarray(indices, np.int64), (0, padding), mode="edge").reshape(-1, batch_size)
-
-
-def _shape(count: int, batch_size: int) -> tuple[int, int]:
-    batch_size = min(batch_size, count)
-    return math.ceil(count / batch_size), batch_size
 
 
 def _balanced(indices: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -17,11 +17,12 @@ def publishing(target: Path) -> Iterator[Path]:
     scratch = target.with_name(f".{target.name}.partial")
     new, old = scratch / "new", scratch / "old"
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f".{target.name}.lock"), blocking=False):
-            shutil.rmtree(scratch, ignore_errors=True)  # what a killed conversion left
+        scratch.mkdir(parents=True, exist_ok=True)
+        with FileLock(scratch / "lock", blocking=False):
             try:
-                new.mkdir(parents=True)
+                for left_by_a_killed_run in (new, old):
+                    shutil.rmtree(left_by_a_killed_run, ignore_errors=True)
+                new.mkdir()
                 yield new
                 for path in new.iterdir():
                     with path.open("rb+") as written:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rsfast.data.sources.files import composed
+from rsfast.data.sources.files import composed, read_text
 from rsfast.data.sources.listing import PART_BY_SPELLING, PARTS
 from rsfast.runtime.errors import RsfastError
 
@@ -46,10 +46,7 @@ def _find_lists(folder: Path) -> dict[str, Path]:
 
 
 def _names(file: Path) -> list[tuple[int, str]]:
-    try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeDecodeError) as error:
-        raise RsfastError(f"Cannot read {file} ({error}). Save it as UTF-8 text.") from error
+    lines = read_text(file).splitlines()
     names = (composed(line.strip()).replace("\\", "/").removeprefix("./") for line in lines)
     return [(number, name) for number, name in enumerate(names, 1) if name]
 

@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from rsfast.data.catalogue import Entry
 from rsfast.data.decoding import ALPHA
-from rsfast.data.layout import Layout
+from rsfast.data.layout import Layout, band_key
 from rsfast.data.limits import check_image_size
 from rsfast.data.parallel import try_each
-from rsfast.data.sources.listing import Sample
+from rsfast.data.sources.listing import Sample, name_problems
 from rsfast.runtime.errors import RsfastError
 
 DECISIVE_LEAD = 30  # in random order, a 45% minority gets this far ahead once in 400 datasets
@@ -17,15 +20,21 @@ MOST_VOTES = 1000
 
 
 def choose_layout(
-    samples: Sequence[Sample], size: int | None, bands: Sequence[str], known_bands: tuple[str, ...] = ()
-) -> Layout | None:
-    """None if no image can be read. `known_bands` names the bands of files that do not name their own."""
+    samples: Sequence[Sample], size: int | None, bands: Sequence[str], entry: Entry | None
+) -> Layout:
+    """The commonest size, bands and value type, wherever the user and the catalogue leave them open."""
+    size = size or (entry.size if entry else None)
     sizes: Counter[tuple[int, int]] = Counter()
     kinds: Counter[tuple[tuple[str, ...], str]] = Counter()
-    for image in try_each(lambda sample: sample.decode(), random.Random(0).sample(samples, len(samples))):
+    problems = {}
+    shuffled = random.Random(0).sample(samples, len(samples))
+    for sample, image in zip(shuffled, try_each(lambda sample: sample.decode(), shuffled), strict=True):
         if isinstance(image, RsfastError):
+            problems[sample.path] = image
             continue
-        names = known_bands if len(known_bands) == len(image.bands) and not image.named else image.bands
+        names = (
+            entry.bands if entry and len(entry.bands) == len(image.bands) and not image.named else image.bands
+        )
         # Transparency is no measurement, so it is kept only on request.
         if names[-1] == ALPHA and not {ALPHA, str(len(names))} & set(bands):
             names = names[:-1]
@@ -34,12 +43,18 @@ def choose_layout(
         if min(_lead(sizes), _lead(kinds)) >= DECISIVE_LEAD or kinds.total() >= MOST_VOTES:
             break
     if not kinds:
-        return None
+        raise RsfastError(f"{name_problems(problems, len(samples))}\nCheck that this is the right source.")
 
     source_bands, dtype = kinds.most_common(1)[0][0]
-    chosen = tuple(_find_band(band, source_bands) for band in bands) or source_bands
+    chosen = (
+        source_bands
+        if list(bands) in ([], ["all"])
+        else tuple(_find_band(band, source_bands) for band in bands)
+    )
+    if len(set(chosen)) < len(chosen):
+        raise RsfastError(f"--bands names a band twice ({', '.join(chosen)}). Give each once.")
     layout = Layout(sizes.most_common(1)[0][0], chosen, dtype, source_bands)
-    check_image_size(*layout.size, layout.image_bytes // (layout.size[0] * layout.size[1]))
+    check_image_size(*layout.size, len(chosen) * np.dtype(dtype).itemsize)
     return layout
 
 
@@ -50,8 +65,8 @@ def _lead(votes: Counter[Any]) -> int:
 
 def _find_band(wanted: str, bands: tuple[str, ...]) -> str:
     by_number = {str(number): band for number, band in enumerate(bands, 1)}
-    by_name = {band.casefold(): band for band in bands}
-    if found := (by_number | by_name).get(wanted.casefold()):
+    by_name = {band_key(band): band for band in bands}
+    if found := (by_number | by_name).get(band_key(wanted)):
         return found
     raise RsfastError(
         f"The images have no band '{wanted}'. Choose among {', '.join(bands)}, "

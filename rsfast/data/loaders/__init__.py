@@ -1,12 +1,14 @@
 """Loaders deliver stored bytes to a device, in the order that they are told."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, Protocol
 
 import numpy as np
 import torch
 
 from rsfast.data.dataset import Dataset
+from rsfast.data.loaders.dali import DaliLoader
+from rsfast.data.loaders.ffcv import FfcvLoader
 from rsfast.data.loaders.native import open_native
 from rsfast.data.raw import RawBatch
 from rsfast.runtime.errors import RsfastError
@@ -20,7 +22,11 @@ class Loader(Protocol):
 
 
 def open_loader(data: Dataset, kind: str, device: torch.device) -> Loader:
-    loaders = {"native": open_native}
+    loaders: dict[str, Callable[[Dataset, torch.device], Loader]] = {
+        "native": open_native,
+        "ffcv": FfcvLoader,
+        "dali": DaliLoader,
+    }
     if kind not in loaders:
         raise RsfastError(f"There is no loader '{kind}'. Choose among {', '.join(loaders)}.")
     return loaders[kind](data, device)

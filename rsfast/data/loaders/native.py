@@ -5,19 +5,21 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
 
 import numpy as np
 import torch
 
 from rsfast.data.dataset import Dataset
+from rsfast.data.loaders.staging import SLOTS, Staging
 from rsfast.data.parallel import cores
 from rsfast.data.raw import RawBatch
 from rsfast.data.stores.beton import BetonStore
 
 RESIDENT_SHARE = 0.5  # of the GPU's free memory; the rest is for the models
 UPLOAD_BYTES = 32 << 20
-SLOTS = 4  # one in use, one being copied, two being filled
-MOST_FILLERS = 8
+STEPS_AHEAD = SLOTS - 2
+MOST_READERS = 8
 
 
 def open_native(data: Dataset, device: torch.device) -> "ResidentLoader | StreamingLoader":
@@ -46,61 +48,39 @@ class ResidentLoader:
 
 
 class StreamingLoader:
-    """Threads fill a ring of pinned slots, and a side stream copies each to its twin on the device.
-
-    Only the calling thread touches CUDA, so the caller may capture a graph between two batches.
-    """
+    """Threads read or decode the next batches while the device works on this one."""
 
     def __init__(self, data: Dataset, device: torch.device) -> None:
         self._data, self._device = data, device
-        self._dtype: torch.dtype = getattr(torch, data.dtype)
 
     def batches(self, order: np.ndarray) -> Iterator[RawBatch]:
-        steps, batch_size = order.shape
-        backend = torch.get_device_module(self._device)
-        shape = (SLOTS, batch_size, *self._data.shape)
-        host = torch.empty(shape, dtype=self._dtype, pin_memory=self._device.type == "cuda")
-        ring = torch.empty_like(host, device=self._device)
-        whole = RawBatch.of(ring.flatten(0, 1))
-        offsets = whole.offsets.view(SLOTS, batch_size)
-        side = backend.Stream(self._device)
-        copied, used = ([backend.Event() for _ in range(SLOTS)] for _ in range(2))
-        side.wait_stream(backend.current_stream(self._device))  # the ring's memory may have just been freed
-        fillers = min(cores(), MOST_FILLERS)
-        filling: deque[list[Future[None]]] = deque()
+        staging = Staging(self._data, order.shape[1], self._device)
+        readers = min(cores(), MOST_READERS)
+        with ThreadPoolExecutor(readers) as pool:
 
-        def start_filling(step: int) -> None:
-            copied[step % SLOTS].synchronize()
-            shares = (np.array_split(each, fillers) for each in (order[step], host[step % SLOTS].numpy()))
-            filling.append([pool.submit(self._fill, *share) for share in zip(*shares, strict=True)])
+            def start(step: int) -> list[Future[None]]:
+                shares = (np.array_split(each, readers) for each in (order[step], staging.slot(step)))
+                return [pool.submit(self._fill, *share) for share in zip(*shares, strict=True)]
 
-        with ThreadPoolExecutor(fillers) as pool:
-            ahead = SLOTS - 2
-            for step in range(min(ahead, steps)):
-                start_filling(step)
-            for step in range(steps):
-                slot = step % SLOTS
-                if step + ahead < steps:
-                    start_filling(step + ahead)
-                for share in filling.popleft():
+            starts = map(start, range(len(order)))
+            started = deque(islice(starts, STEPS_AHEAD))
+            for step in range(len(order)):
+                started.extend(islice(starts, 1))
+                for share in started.popleft():
                     share.result()
-                used[slot].wait(side)
-                with backend.stream(side):
-                    ring[slot].copy_(host[slot], non_blocking=True)
-                copied[slot].record(side)
-                copied[slot].wait(backend.current_stream(self._device))
-                yield whole._replace(offsets=offsets[slot])
-                used[slot].record(backend.current_stream(self._device))
+                yield staging.send(step)
 
     def make_resident(self) -> ResidentLoader:
         """Stream the whole dataset to the device once."""
         count, values = len(self._data), math.prod(self._data.shape)
         steps = min(count, math.ceil(count * self._data.layout.image_bytes / UPLOAD_BYTES))
         order = np.resize(np.arange(count), (steps, math.ceil(count / steps)))
-        resident = torch.empty((*order.shape, *self._data.shape), dtype=self._dtype, device=self._device)
-        for step, batch in enumerate(self.batches(order)):
-            resident[step] = batch.buffer.view(SLOTS, *resident.shape[1:])[step % SLOTS]
-        return ResidentLoader(resident.view(-1), np.arange(count) * values, self._data.shape)
+        resident = torch.empty(
+            order.size * values, dtype=getattr(torch, self._data.dtype), device=self._device
+        )
+        for part, batch in zip(resident.view(steps, -1), self.batches(order), strict=True):
+            part.copy_(batch.buffer)
+        return ResidentLoader(resident, np.arange(count) * values, self._data.shape)
 
     def _fill(self, indices: np.ndarray, images: np.ndarray) -> None:
         for index, image in zip(indices, images, strict=True):

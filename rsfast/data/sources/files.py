@@ -1,5 +1,6 @@
 """The image files in a folder or an archive, by relative path."""
 
+import lzma
 import os
 import tarfile
 import tempfile
@@ -10,19 +11,28 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path, PureWindowsPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rsfast.data.decoding import Decoded, decode
 from rsfast.data.limits import check_expansion, check_file_size
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import home
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".jp2", ".bmp", ".webp", ".gif")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARCHIVE_SUFFIXES = (".zip", ".rar", *TAR_SUFFIXES)
 SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
-READ_ERRORS = (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
+READ_ERRORS = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+)
 BLOCK_BYTES = 1 << 20
 
 Reader = Callable[[], bytes]
@@ -61,6 +71,13 @@ def list_images(source: Path) -> list[ImageFile]:
     if not found:
         raise RsfastError(f"No images in {source}. Expected files ending in {', '.join(IMAGE_SUFFIXES)}.")
     return sorted((ImageFile(composed(name), read) for name, read in found), key=lambda file: file.name)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise RsfastError(f"Cannot read {path} ({error}). Save it as UTF-8 text.") from error
 
 
 def composed(name: str) -> str:
@@ -152,10 +169,41 @@ def _tar_members(path: Path) -> Iterator[tuple[str, int, Iterable[bytes]]]:
             yield from iter(partial(file.read, BLOCK_BYTES), b"")
 
     with tarfile.open(path) as archive:
-        for member in archive:
-            if not member.isdir():
-                yield member.name, member.size, blocks(member)
+        earlier: dict[str, tarfile.TarInfo] = {}
+        for entry in archive:
+            # A hard link is how tar stores a file's second name.
+            member = earlier[entry.name] = earlier.get(entry.linkname, entry) if entry.islnk() else entry
+            if member.isfile():
+                yield entry.name, member.size, blocks(member)
+            elif not member.isdir() and _image_name(path, entry.name):
+                raise RsfastError(
+                    f"{path} holds a link, {entry.name}. Pack it again with `tar --dereference`."
+                )
+        # tarfile takes a missing or damaged header for the end of the archive.
+        archive.fileobj.seek(archive.offset)
+        if archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it breaks off")
 
 
 def _rar_members(path: Path) -> Iterator[tuple[str, int, Iterable[bytes]]]:
-    raise RsfastError(f"Unpack {path} and give the folder.")
+    try:
+        import libarchive
+    except (ImportError, OSError, AttributeError, TypeError) as error:  # ctypes, without the C library
+        raise RsfastError(f"Reading {path} needs libarchive. Install it, or unpack the archive.") from error
+    try:
+        with libarchive.file_reader(str(path)) as archive:
+            for entry in archive:
+                if entry.isfile:
+                    yield os.fsdecode(entry.pathname), entry.size or 0, _rar_blocks(entry)
+    except libarchive.ArchiveError as error:
+        raise OSError(error.msg) from error
+
+
+def _rar_blocks(entry: Any) -> Iterator[bytes]:
+    from libarchive import ArchiveError
+
+    try:
+        # No more than the declared size, which is what the limit was checked against.
+        yield from islice(entry.get_blocks(BLOCK_BYTES), (entry.size or 0) // BLOCK_BYTES + 1)
+    except ArchiveError as error:
+        raise OSError(error.msg) from error

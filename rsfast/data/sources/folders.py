@@ -64,9 +64,9 @@ def _label(parent: Folder, part: str) -> list[Sample]:
     samples = []
     for label, folder in parent.folders.items():
         images = folder.all_images()
-        if not folder.images and len(folder.folders) > 1:
+        if len(folder.folders) > 1 and len(folder.images) < len(images) / 2:
             raise RsfastError(
-                f"Cannot tell the class of {images[0].name}: it could be '{label}' or "
+                f"Cannot tell the class of {images[len(folder.images)].name}: it could be '{label}' or "
                 f"'{next(iter(folder.folders))}'. {REMEDY}"
             )
         samples += [Sample(image.name, image.decode, label, part) for image in images]

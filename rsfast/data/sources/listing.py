@@ -1,9 +1,10 @@
 """What every kind of source is turned into before any pixel is read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from rsfast.data.decoding import Decoded
+from rsfast.runtime.errors import RsfastError
 
 PARTS = ("train", "validation", "test")
 PART_BY_SPELLING = {
@@ -24,3 +25,8 @@ class Sample(NamedTuple):
 class Listing(NamedTuple):
     samples: Sequence[Sample]
     classes: tuple[str, ...] = ()  # if the source orders them; otherwise they are sorted
+
+
+def name_problems(problems: Mapping[str, RsfastError], total: int) -> str:
+    lines = (f"{path}: {problems[path]}" for path in sorted(problems))
+    return "\n  ".join([f"{len(problems)} of {total} images cannot be used:", *lines])

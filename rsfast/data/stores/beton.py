@@ -21,7 +21,7 @@ DESCRIPTOR = np.dtype([("type", "u1"), ("name", "S16"), ("arguments", "V1024")])
 ARRAY_ARGUMENTS = np.dtype([("shape", "<u8", 32), ("length", "<u8"), ("dtype", "S760")])
 ALLOCATION = np.dtype([("sample", "<u8"), ("offset", "<u8"), ("size", "<u8")])
 
-FLOAT, INTEGER, RGB_IMAGE, BYTES, ARRAY, JSON = range(6)  # FFCV's field types
+FLOAT, INTEGER, RGB_IMAGE, BYTES, ARRAY, JSON, TENSOR = range(7)  # FFCV's field types
 RAW_MODE = 1  # an RGB image's other mode is JPEG
 RECORDS = {
     FLOAT: np.dtype("<f8"),
@@ -30,6 +30,7 @@ RECORDS = {
     BYTES: np.dtype([("offset", "<u8"), ("size", "<u8")]),
     ARRAY: np.dtype([("offset", "<u8")]),
     JSON: np.dtype([("offset", "<u8"), ("size", "<u8")]),
+    TENSOR: np.dtype([("offset", "<u8")]),
 }
 
 SMALLEST_PAGE, LARGEST_PAGE = 1 << 21, 1 << 31
@@ -49,10 +50,19 @@ class BetonFile:
         if self.header["version"] != VERSION:
             raise ValueError(f"its version is {self.header['version']}, not {VERSION}")
         self.descriptors = np.frombuffer(self.content, DESCRIPTOR, self.header["fields"], HEADER.itemsize)
+        if not RECORDS.keys() >= set(self.descriptors["type"].tolist()):
+            raise ValueError("it has a custom field")
         start = HEADER.itemsize + self.descriptors.nbytes
         self.records = np.frombuffer(
             self.content, record_type(self.descriptors), self.header["samples"], start
         )
+
+    def payload_sizes(self) -> dict[int, int]:
+        """By offset. The table is written last, so a file that is not whole lacks some or all."""
+        start = int(self.header["table"]) or len(self.content)
+        table = self.content[start:]
+        allocations = np.frombuffer(table, ALLOCATION, len(table) // ALLOCATION.itemsize)
+        return dict(allocations[["offset", "size"]].tolist())
 
 
 class BetonStore:
@@ -127,7 +137,7 @@ class BetonWriter:
 
 def _describe(layout: Layout) -> np.ndarray:
     descriptors = np.array([(RGB_IMAGE, b"image", b""), (INTEGER, b"label", b"")], DESCRIPTOR)
-    if (layout.dtype, len(layout.bands)) != ("uint8", 3):
+    if not layout.is_picture:
         dtype = json.dumps(np.dtype(layout.dtype).descr)
         arguments = np.array((np.pad(layout.shape, (0, 29)), len(dtype), dtype), ARRAY_ARGUMENTS)
         descriptors[0] = (ARRAY, b"image", arguments.tobytes())
