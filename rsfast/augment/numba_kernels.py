@@ -382,7 +382,8 @@ def _write(line: Floats, least: Floats, gain: Floats, out: Floats, start: int, s
 
 @_kernel
 def _reflect(index: int, length: int) -> int:
-    return max(length - 1 - abs(length - 1 - abs(index)), 0)
+    last = length - 1
+    return min(abs(last - abs(last - abs(index))), last)
 
 
 @_kernel

@@ -139,8 +139,9 @@ def _sample(images: Tensor, y: Tensor, x: Tensor) -> Tensor:
 
 
 def _reflect(index: Tensor, length: int) -> Tensor:
-    """Mirror about the first and last pixel; an image narrower than the blur repeats its edge."""
-    return (length - 1 - (length - 1 - index.abs()).abs()).clamp(min=0)
+    """Mirror about the first and the last pixel, and again where the image is narrower than the blur."""
+    last = length - 1
+    return (last - (last - index.abs()).abs()).abs().clamp(max=last)
 
 
 def _blend(images: Tensor, grey: Tensor, factor: Tensor) -> Tensor:

@@ -347,7 +347,7 @@ def _blend(values: tl.tensor, grey: tl.tensor, factor: tl.tensor) -> tl.tensor:
 @triton.jit
 def _reflect(index: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
     """Always inside the image, however far out the index is, so loads need no mask."""
-    return tl.maximum(LENGTH - 1 - tl.abs(LENGTH - 1 - tl.abs(index)), 0)
+    return tl.minimum(tl.abs(LENGTH - 1 - tl.abs(LENGTH - 1 - tl.abs(index))), LENGTH - 1)
 
 
 @triton.jit

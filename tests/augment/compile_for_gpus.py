@@ -12,7 +12,13 @@ from triton.compiler import ASTSource
 from rsfast.augment import columns, triton_kernels
 from rsfast.data.raw import RawBatch
 
-POINTERS = {torch.uint8: "*u8", torch.uint16: "*u16", torch.int16: "*i16", torch.int64: "*i64", torch.float32: "*fp32"}  # fmt: skip
+POINTERS = {
+    torch.uint8: "*u8",
+    torch.uint16: "*u16",
+    torch.int16: "*i16",
+    torch.int64: "*i64",
+    torch.float32: "*fp32",
+}
 CASES = [
     (torch.uint8, (256, 256, 3), None, True),
     (torch.uint16, (37, 41, 13), (25, 28), False),

@@ -1,0 +1,62 @@
+"""Triton reads TRITON_INTERPRET on import, so the checks that need no GPU run in processes of their own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rsfast.augment.augmenter import RGB, Augmenter
+from rsfast.augment.chain import Chain
+from rsfast.augment.parameters import draw, soft_targets
+from rsfast.data.raw import RawBatch
+from rsfast.data.scaling import Scaling
+from rsfast.runtime.graphs import EAGER_CALLS, Replayed
+
+pytest.importorskip("triton")
+
+HERE = Path(__file__).parent
+
+
+def python(*arguments, interpret):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_kernels_match_the_reference_in_the_interpreter():
+    assert " passed" in python(
+        "-m", "pytest", "-q", "-m", "not gpu", HERE / "test_kernels.py", interpret=True
+    )
+
+
+@pytest.mark.parametrize("architecture", ["80", "90"])
+def test_kernels_compile_to_machine_code_without_fp64(architecture):
+    built = json.loads(python(HERE / "compile_for_gpus.py", architecture, interpret=False))
+    assert {kernel["name"] for kernel in built} == {"_scale", "_crop", "_sum_grey", "_warp", "_finish"}
+    assert all(kernel["cubin_bytes"] and not kernel["fp64"] for kernel in built)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", ["triton", "reference"])
+@pytest.mark.parametrize("crop", [0, 0.7])
+def test_a_captured_graph_follows_new_tables_and_offsets_bit_for_bit(route, crop):
+    chain, device, steps = (
+        Chain(gate="uniform", per_image=True, crop=crop),
+        torch.device("cuda"),
+        EAGER_CALLS + 3,
+    )
+    stored = RawBatch.of(torch.randint(256, (40, 45, 51, 3), dtype=torch.uint8, device=device))
+    augment = Augmenter(chain, stored.shape, RGB, Scaling.eight_bit(3), device, route)
+
+    def step(indices, table):
+        images = augment(stored._replace(offsets=stored.offsets[indices]), table)
+        return torch.cat([images.flatten(1), soft_targets(indices % 5, table, 5)], dim=1)
+
+    replayed, tables = Replayed(step), torch.from_numpy(draw(chain, (0,), steps, 16, stored.shape)).to(device)
+    for indices, table in zip(torch.randint(40, (steps, 16), device=device), tables, strict=True):
+        assert torch.equal(replayed(indices, table), step(indices, table))
