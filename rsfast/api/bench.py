@@ -18,7 +18,7 @@ def bench(
     device: str | None = None,
     full: bool = False,
 ) -> dict[str, Any]:
-    """Time about `images` images for each contender. `full` adds subjects, and peers that are slow to compile."""
+    """Time about `images` images for each contender. `full` adds subjects, and slowly compiled peers."""
     names, runtime = model_list(models), choose_runtime(device)
     suites: dict[str, Callable[[], list[Row]]] = {
         "inference": lambda: inference.run(names, images, runtime, full),

@@ -8,7 +8,7 @@ from rsfast.data.sources.folders import list_folders
 from rsfast.inference.predictor import Predictor
 from rsfast.models.model_file import read_model
 from rsfast.recipes import slt
-from rsfast.recipes.recipe import make_recipe
+from rsfast.recipes.changes import make_recipe
 from rsfast.recipes.runs import Run
 from rsfast.recipes.study import Study
 from rsfast.runtime.console import note
@@ -23,7 +23,8 @@ def demo(device: str | None = None) -> Run:
     folder = home() / "demo"
     runtime = replace(choose_runtime(device), compile=False)  # it would take longer than the demo
     note(
-        "These scenes are generated and the networks start from random weights: the scores say nothing about real imagery."
+        "These scenes are generated and the networks start from random weights: "
+        "the scores say nothing about real imagery."
     )
     scenes = write_scenes(folder / "scenes", per_class=150, size=32)
     data = convert_listing(list_folders(scenes), folder / "generated", source=str(scenes))

@@ -7,7 +7,8 @@ from typing import Any, TypedDict, Unpack
 from rsfast.data.dataset import Dataset, open_dataset
 from rsfast.models.classifier import Protocol
 from rsfast.recipes import single, slt
-from rsfast.recipes.recipe import Recipe, make_recipe
+from rsfast.recipes.changes import make_recipe
+from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.runs import Run
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import choose_runtime

@@ -85,7 +85,7 @@ def _contenders(model: Classifier, runtime: Runtime, images: int, full: bool) ->
             freeze_for_scoring(model, runtime, size, math.inf, precision) for size in (batch_size, 1)
         )
         name = "rsfast" if precision == "fp32" else "rsfast bf16"
-        contenders[name] = contender(ours, batch_size, single, precision=precision, engine=ours.engine)
+        contenders[name] = contender(ours, batch_size, single, **ours.route())
     contenders["plain"] = contender(plain, batch_size, precision="fp32")
     for precision in precisions:
         tuned = stock_forward(model, runtime.device, precision, torch.channels_last)

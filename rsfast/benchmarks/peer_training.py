@@ -51,8 +51,8 @@ def tuned_steps(
     teacher_precision: Precision,
     compiled: bool,
 ) -> Iterator[Tensor]:
-    """Images in memory, channels_last, fused AdamW, and bf16 where it helps: a CPU's backward pass is slower in it."""
-    runtime, device = study.runtime, study.runtime.device
+    """Images in memory, channels_last, fused AdamW, and bf16 wherever it helps."""
+    runtime, device = study.runtime.for_training(student), study.runtime.device
     model = copy.deepcopy(student).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if compiled:
         model.compile(dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)

@@ -1,4 +1,4 @@
-"""The models that are timed. Speed does not depend on the weights, so they are random and need no download."""
+"""The models that are timed. Their weights are random: speed does not depend on them."""
 
 from pathlib import Path
 

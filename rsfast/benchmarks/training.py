@@ -56,9 +56,11 @@ def _contenders(
     study: Study, student: Classifier, teacher: Classifier | None, folder: Path, full: bool
 ) -> dict[str, Contender]:
     runtime, batch_size = study.runtime, RECIPE.stage.batch_size
-    # Random teachers cannot take the check that trained ones must pass to run in bf16. Both sides assume it.
+    # A trained teacher must pass a check to run in bf16. For these random ones, both sides assume it.
     teacher_precision: Precision = "bf16" if has_bf16(runtime.device) else "fp32"
-    precision = runtime.precision + (f", teacher {teacher_precision}" if teacher else "")
+    precision = runtime.for_training(student).precision + (
+        f", teacher {teacher_precision}" if teacher else ""
+    )
     steps = {
         "rsfast": (_our_steps(study, student, teacher, teacher_precision), precision),
         "tuned": (
@@ -89,7 +91,10 @@ def _our_steps(
     stage, teaching = RECIPE.stage, None
     if teacher:
         teaching = Teaching(
-            freeze(teacher, study.runtime, stage.batch_size, math.inf, teacher_precision), RECIPE.distillation
+            freeze(
+                teacher, study.runtime, (stage.batch_size, *teacher.card.size), math.inf, teacher_precision
+            ),
+            RECIPE.distillation,
         )
     step = Step(copy.deepcopy(student.networks[0]), study.feed(stage), stage, study.runtime, teaching)
     yield from chain.from_iterable(map(step.epoch, count()))

@@ -25,9 +25,7 @@ def _print_model(about: dict[str, Any]) -> None:
     height, width, _ = about["shape"]
     print(f"Takes {width}x{height} px, {about['dtype']} ({', '.join(about['bands'])})")
     print(f"Gives {len(about['classes'])} classes: {', '.join(about['classes'])}")
-    print(
-        f"Has seen {about['seen']:,} images, last of {about['dataset']}, under the {about['protocol']} protocol"
-    )
+    print(f"Has seen {about['seen']:,} images ({about['dataset']}, {about['protocol']} protocol)")
     print(f"Has {about['parameters']:,} parameters\n")
     print_table(
         ["network", "weight"],

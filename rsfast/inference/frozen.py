@@ -19,6 +19,8 @@ PIXELS_WORTH_AN_ENGINE = {"cpu": 200 * 256**2, "cuda": 200_000 * 256**2}
 PIXELS_PER_BATCH = {"cpu": 16 * 256**2, "cuda": 128 * 256**2}
 LEAST_AGREEMENT = 0.995
 
+BatchShape = tuple[int, int, int]  # images, height, width
+
 
 @dataclass(frozen=True)
 class Frozen:
@@ -30,15 +32,18 @@ class Frozen:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        return self.forward(images)
+        return self.forward(images.contiguous(memory_format=torch.channels_last))
+
+    def route(self) -> dict[str, str]:
+        return {"engine": self.engine, "precision": self.precision}
 
 
 def freeze(
-    model: Classifier, runtime: Runtime, batch_size: int, images: float, precision: Precision = "fp32"
+    model: Classifier, runtime: Runtime, shape: BatchShape, images: float, precision: Precision = "fp32"
 ) -> Frozen:
     """The fastest form of `model` for a job of `images` images. The model itself is left as it is."""
-    height, width, bands = model.card.shape
-    example = torch.rand(2, bands, height, width, generator=torch.Generator().manual_seed(0))
+    batch_size, height, width = shape
+    example = torch.rand(2, len(model.card.bands), height, width, generator=torch.Generator().manual_seed(0))
     example = example.to(next(model.parameters()).device, memory_format=torch.channels_last)
     folded = fold_batch_norms(model, example).requires_grad_(False).to(runtime.device)
     worth_an_engine = images * height * width >= PIXELS_WORTH_AN_ENGINE[runtime.device.type]
@@ -66,7 +71,7 @@ def freeze_for_scoring(
     model: Classifier, runtime: Runtime, batch_size: int, images: float, precision: Precision = "fp32"
 ) -> Frozen:
     """With a CUDA graph of its own. A teacher goes without, being part of the training step's graph."""
-    frozen = freeze(model, runtime, batch_size, images, precision)
+    frozen = freeze(model, runtime, (batch_size, *model.card.size), images, precision)
     if not runtime.graphs:
         return frozen
     graph = Replayed(frozen.forward)
@@ -75,16 +80,16 @@ def freeze_for_scoring(
 
 
 def freeze_at_least_precision(
-    model: Classifier, runtime: Runtime, batch_size: int, images: float, samples: Iterable[Tensor]
+    model: Classifier, runtime: Runtime, shape: BatchShape, images: float, samples: Iterable[Tensor]
 ) -> Frozen:
     """In bf16 if the hardware has it and the labels stay fp32's on `samples`, which are real batches."""
     if has_bf16(runtime.device):
-        exact = freeze(model, runtime, batch_size, images=0)
-        quick = freeze(model, runtime, batch_size, images, "bf16")
+        exact = freeze(model, runtime, shape, images=0)
+        quick = freeze(model, runtime, shape, images, "bf16")
         agreed = torch.cat([quick(batch).argmax(1) == exact(batch).argmax(1) for batch in samples])
         if agreed.float().mean() >= LEAST_AGREEMENT:
             return quick
-    return freeze(model, runtime, batch_size, images)
+    return freeze(model, runtime, shape, images)
 
 
 def batch_size_for(model: Classifier, runtime: Runtime, images: int) -> int:

@@ -34,7 +34,7 @@ def read_model(path: Path) -> Classifier:
         card = Card(**fields, seen=tensors.pop("seen").numpy().view(np.uint64))
         architectures = [Architecture(**_with_tuples(each)) for each in description["networks"]]
         with torch.random.fork_rng(devices=[]):
-            networks = [Network(each, card.size, len(card.classes)) for each in architectures]
+            networks = [Network(each, card.size) for each in architectures]
         model = Classifier(card, networks, description["weights"], description["mix"])
         model.load_state_dict(tensors)
     except (KeyError, TypeError, RuntimeError) as error:

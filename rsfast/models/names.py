@@ -5,7 +5,12 @@ SHORT_NAMES = {
     "b1": "tf_efficientnet_b1.ns_jft_in1k",
     "b3": "efficientnet_b3.ra2_in1k",
     "r18": "resnet18.tv_in1k",
+    "r34": "resnet34.tv_in1k",
     "r50": "resnet50.tv_in1k",
+    "r101": "resnet101.tv_in1k",
+    "v2s": "tf_efficientnetv2_s.in1k",
+    "dn121": "densenet121.tv_in1k",
+    "vgg16": "vgg16.tv_in1k",
     "mbv2": "mobilenetv2_100.ra_in1k",
     "vit": "vit_base_patch16_224.augreg2_in21k_ft_in1k",
 }

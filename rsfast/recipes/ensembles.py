@@ -10,7 +10,7 @@ from rsfast.inference.metrics import accuracy, log_loss
 from rsfast.models.classifier import Classifier, Mix, combine
 from rsfast.models.model_file import read_model
 from rsfast.recipes.runs import Run
-from rsfast.recipes.single import LOGITS, LOGITS_NAME
+from rsfast.recipes.scoring import LOGITS, LOGITS_NAME
 from rsfast.recipes.study import Study
 from rsfast.runtime.errors import RsfastError
 
@@ -41,7 +41,7 @@ def mixed_logits(members: Sequence[Member], part: str, alpha: float, mix: Mix) -
 
 def sweep(study: Study, members: Sequence[Member], alphas: Sequence[float], mix: Mix) -> list[dict[str, Any]]:
     """Scores on the images that the protocol makes its choices on."""
-    labels = study.data.labels[getattr(study.split, study.choosing_part)]
+    labels = study.labels(study.choosing_part)
     mixed = {alpha: mixed_logits(members, study.choosing_part, alpha, mix) for alpha in alphas}
     return [
         {"alpha": alpha, "oa": accuracy(each, labels), "loss": log_loss(each, labels)}

@@ -1,13 +1,12 @@
-"""Recipes: every setting of a method, and how users change them."""
+"""Recipes: every setting of a method."""
 
-import json
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from rsfast.augment.chain import CHAINS
-from rsfast.runtime.errors import RsfastError
-from rsfast.training.settings import Count, Distillation, Stage, Validated, Whole
+from rsfast.augment.chain import CHAINS, Chain
+from rsfast.training.settings import Count, Distillation, Positive, Stage, Validated, Whole
+
+SMALLEST_BATCH = 16  # that `least_steps` may choose
 
 
 @dataclass(frozen=True)
@@ -15,9 +14,29 @@ class Recipe(Validated):
     name: str
     stage: Stage
     teacher_epochs: Count
-    distillation: Distillation
+    distillation: Distillation = Distillation()  # noqa: RUF009  # frozen
     head: Literal["random", "zero"] = "random"  # how a new classifier starts
     least_side: Whole = 0  # smaller images are enlarged to it inside the model
+    least_steps: Whole = 0  # the batch is halved until an epoch has this many
+    closing_epochs: Whole = 0  # of a second stage, which is the first without its crop
+    closing_rate: Positive = 1e-5
+    best_epoch: bool = False  # under the paper protocol, keep the last stage's best epoch on the test set
+
+    def stages(self, images: int) -> list[Stage]:
+        batch_size = self.stage.batch_size
+        while images < self.least_steps * batch_size and batch_size // 2 >= SMALLEST_BATCH:
+            batch_size //= 2
+        first = replace(self.stage, batch_size=batch_size)
+        if not self.closing_epochs:
+            return [first]
+        uncropped = replace(first.chain, crop=0)
+        return [
+            first,
+            replace(first, epochs=self.closing_epochs, learning_rate=self.closing_rate, chain=uncropped),
+        ]
+
+    def for_teachers(self) -> "Recipe":
+        return replace(self, stage=replace(self.stage, epochs=self.teacher_epochs))
 
     def training_identity(self) -> dict[str, Any]:
         """The settings that shape a model trained without a teacher."""
@@ -25,73 +44,56 @@ class Recipe(Validated):
             key: value for key, value in asdict(self).items() if key not in ("teacher_epochs", "distillation")
         }
 
-    def for_teachers(self) -> "Recipe":
-        return replace(self, stage=replace(self.stage, epochs=self.teacher_epochs))
 
+_GEOMETRY_AND_COLOUR = Chain(grayscale=0, auto_contrast=0, blur=0, cutmix=0, gate="uniform", per_image=True)
 
-RECIPES = {
-    recipe.name: recipe
-    for recipe in (
-        Recipe(
-            "fast",
-            Stage(epochs=20, batch_size=64, learning_rate=1e-3, chain=CHAINS["uniform"], warm_up=0.15),
-            teacher_epochs=20,
-            distillation=Distillation(ramp=0.15),
-            head="zero",
-        ),
-        Recipe(
-            "slt",
-            Stage(epochs=1200, batch_size=64, learning_rate=2e-4, chain=CHAINS["slt"], weight_decay=1e-6),
-            teacher_epochs=300,
-            distillation=Distillation(),
-        ),
-    )
-}
+FAST = Recipe(
+    "fast",
+    Stage(
+        epochs=20,
+        batch_size=64,
+        learning_rate=1e-3,
+        chain=_GEOMETRY_AND_COLOUR,
+        warm_up=0.15,
+        label_smoothing=0.1,
+    ),
+    teacher_epochs=20,
+    distillation=Distillation(ramp=0.15),
+    head="zero",
+)
+SLT = Recipe(
+    "slt",
+    Stage(epochs=1200, batch_size=64, learning_rate=2e-4, chain=CHAINS["slt"], weight_decay=1e-6),
+    teacher_epochs=300,
+)
+FST = Recipe(
+    "fst",
+    Stage(
+        epochs=120,
+        batch_size=30,
+        learning_rate=1e-4,
+        chain=replace(_GEOMETRY_AND_COLOUR, crop=176 / 256, jitter=1, rotation=1),
+        weight_decay=0.01,
+        label_smoothing=0.1,
+    ),
+    teacher_epochs=120,
+    closing_epochs=240,
+    best_epoch=True,
+)
+_TWO_SPEED = Stage(
+    epochs=10,
+    batch_size=256,
+    learning_rate=1e-3,
+    chain=replace(_GEOMETRY_AND_COLOUR, jitter=1, hue=0, rotation=0),
+    decay="constant",
+)
+HSCNN = Recipe("hscnn", replace(_TWO_SPEED, dense_penalty=1e-4), teacher_epochs=10, least_steps=32)
+VIT = Recipe(
+    "vit",
+    replace(_TWO_SPEED, learning_rate=1e-4, weight_decay=0.01),
+    teacher_epochs=10,
+    least_side=64,
+    least_steps=32,
+)
 
-
-def make_recipe(name: str, epochs: int | None, batch_size: int | None, changes: Mapping[str, Any]) -> Recipe:
-    """The named recipe with the user's changes. `epochs` applies to every stage."""
-    if name not in RECIPES:
-        raise RsfastError(f"Unknown recipe '{name}'. Choose from {', '.join(RECIPES)}.")
-    recipe = RECIPES[name]
-    common = {"epochs": epochs, "teacher_epochs": epochs, "batch_size": batch_size}
-    paths = [path for path in _paths(recipe) if path != ("name",)]
-    for key, value in (
-        {key: value for key, value in common.items() if value is not None} | dict(changes)
-    ).items():
-        tail = tuple(key.replace("-", "_").split("."))
-        if not (path := next((path for path in paths if path[-len(tail) :] == tail), None)):
-            raise RsfastError(
-                f"Unknown setting '{key}'. Choose from {', '.join(path[-1] for path in paths)}."
-            )
-        recipe = _replace_at(recipe, path, _parsed(value))
-    if recipe.head == "zero" and recipe.distillation.loss == "dist" and not recipe.distillation.ramp:
-        raise RsfastError("With head=zero, DIST's first gradient explodes. Set ramp above 0, or head=random.")
-    return recipe
-
-
-def _paths(settings: Any) -> Iterator[tuple[str, ...]]:
-    for field in fields(settings):
-        value = getattr(settings, field.name)
-        yield from ((field.name, *path) for path in (_paths(value) if is_dataclass(value) else [()]))
-
-
-def _replace_at(settings: Any, path: tuple[str, ...], value: Any) -> Any:
-    name, *rest = path
-    return replace(
-        settings, **{name: _replace_at(getattr(settings, name), tuple(rest), value) if rest else value}
-    )
-
-
-def _parsed(value: Any) -> Any:
-    """Text from the command line as the number, truth value or pair that it spells."""
-    if not isinstance(value, str):
-        return value
-    if "," in value:
-        return tuple(_parsed(part) for part in value.strip("[]()").split(","))
-    for parse in int, float, lambda text: json.loads(text.lower()):
-        try:
-            return parse(value)
-        except ValueError:
-            continue
-    return value
+RECIPES = {recipe.name: recipe for recipe in (FAST, SLT, FST, HSCNN, VIT)}

@@ -31,12 +31,9 @@ class Run:
     metrics: dict[str, Any]
 
     @classmethod
-    def at(cls, path: Path) -> "Run":
-        return cls(path, read_json(path / METRICS))
-
-    @staticmethod
-    def exists(path: Path) -> bool:
-        return (path / METRICS).exists() and (path / MODEL_NAME).exists()
+    def find(cls, path: Path) -> "Run | None":
+        finished = (path / METRICS).exists() and (path / MODEL_NAME).exists()
+        return cls(path, read_json(path / METRICS)) if finished else None
 
     def settings(self) -> dict[str, Any]:
         return read_json(self.path / SETTINGS)
@@ -54,49 +51,58 @@ class Run:
         return {"run": str(self.path), "model": str(self.model), **brief}
 
 
-def run_folder(home: Path, label: str, settings: dict[str, Any]) -> Path:
-    return home / "runs" / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)}-{digest(settings)[:10]}"
+@dataclass(frozen=True)
+class Order:
+    """A run that is wanted: its folder, and all the settings that shape it."""
 
+    folder: Path
+    settings: dict[str, Any]
 
-def run_once(folder: Path, settings: dict[str, Any], work: Callable[[Path], dict[str, Any]]) -> Run:
-    """The run with these settings: found if it is finished, and otherwise done by `work` in its folder.
+    @classmethod
+    def named(cls, home: Path, label: str, settings: dict[str, Any], out: Path | None = None) -> "Order":
+        name = f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)}-{digest(settings)[:10]}"
+        return cls(out or home / "runs" / name, json.loads(json.dumps(settings)))
 
-    `work` returns the metrics, whose file marks the run as finished.
-    """
-    settings = json.loads(json.dumps(settings))
-    _check_belongs(folder, settings)
-    if Run.exists(folder):
-        note(f"Reusing the finished run {folder}")
-        return Run.at(folder)
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / LOCK).acquire(timeout=0)
-    except Timeout:
-        raise RsfastError(f"Another command is working on {folder}. Wait for it to end.") from None
-    started = time.monotonic()
-    try:
-        with lock:
-            write_json(folder / SETTINGS, settings)
-            metrics = work(folder)
-            write_json(folder / METRICS, {"seconds": time.monotonic() - started} | metrics)
-            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-    except BaseException:
-        if is_new and not any(folder.rglob("*.safetensors")):
-            shutil.rmtree(folder)  # there is nothing in it to resume from
-        raise
-    return Run.at(folder)
+    def finished(self) -> Run | None:
+        self._check_folder()
+        return Run.find(self.folder)
 
+    def fill(self, work: Callable[[Path], dict[str, Any]]) -> Run:
+        """The finished run, made by `work` if need be. It returns the metrics, whose file marks the end."""
+        if run := self.finished():
+            note(f"Reusing the finished run {self.folder}")
+            return run
+        folder, is_new = self.folder, not self.folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / LOCK).acquire(timeout=0)
+        except Timeout:
+            raise RsfastError(f"Another command is working on {folder}. Wait for it to end.") from None
+        started = time.monotonic()
+        try:
+            with lock:
+                write_json(folder / SETTINGS, self.settings)
+                metrics = work(folder) | {"seconds": time.monotonic() - started}
+                write_json(folder / METRICS, metrics)
+                shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+        except BaseException:
+            if is_new and not any(folder.rglob("*.safetensors")):
+                shutil.rmtree(folder)  # there is nothing in it to resume from
+            raise
+        return Run(folder, read_json(folder / METRICS))
 
-def _check_belongs(folder: Path, settings: dict[str, Any]) -> None:
-    if (folder / SETTINGS).exists():
-        found = read_json(folder / SETTINGS)
-        if differing := [key for key in settings | found if settings.get(key) != found.get(key)]:
-            raise RsfastError(
-                f"{folder} holds a run that differs in {', '.join(differing)}. Choose another --out."
-            )
-    elif folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
-        raise RsfastError(f"{folder} is neither a run nor an empty folder. Choose another --out.")
+    def _check_folder(self) -> None:
+        folder = self.folder
+        if (folder / SETTINGS).exists():
+            found = read_json(folder / SETTINGS)
+            if differing := [
+                key for key in self.settings | found if self.settings.get(key) != found.get(key)
+            ]:
+                raise RsfastError(
+                    f"{folder} holds a run that differs in {', '.join(differing)}. Choose another --out."
+                )
+        elif folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
+            raise RsfastError(f"{folder} is neither a run nor an empty folder. Choose another --out.")
 
 
 def write_curve(path: Path, curve: Curve) -> None:

@@ -1,36 +1,42 @@
-"""Training one model, with or without a teacher."""
+"""Training one model through the stages of a recipe, with or without a teacher."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from rsfast.inference.evaluation import frozen_logits, logits_of, plain_batches
-from rsfast.inference.frozen import batch_size_for, freeze_at_least_precision
-from rsfast.inference.metrics import accuracy, log_loss, score
+from rsfast.inference.evaluation import frozen_logits, plain_batches
+from rsfast.inference.frozen import freeze_at_least_precision
+from rsfast.inference.metrics import score
 from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import MODEL_NAME, read_model, save_model
+from rsfast.models.network import Network
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import CHECKPOINTS, Run, run_folder, run_once, write_curve
+from rsfast.recipes.runs import CHECKPOINTS, Order, Run, write_curve
+from rsfast.recipes.scoring import LOGITS, LOGITS_NAME, BestEpoch, held_out_logits, validation_points
 from rsfast.recipes.start import model_identity, start_model
 from rsfast.recipes.study import Study
 from rsfast.runtime.console import note
-from rsfast.runtime.tensor_files import TensorFormat
 from rsfast.training.checkpoint import Curve
 from rsfast.training.loop import fit
 from rsfast.training.objectives import Teaching
+from rsfast.training.settings import Stage
 from rsfast.training.step import Step
 
-LOGITS_NAME = "logits.safetensors"
-LOGITS = TensorFormat("logits", version=1, if_damaged="Delete its run folder to train that model again.")
-VALIDATIONS_PER_STAGE = 10
 IMAGES_TO_CHECK_PRECISION = 512
 
 
 def train(
     study: Study, recipe: Recipe, model: str, out: Path | None = None, teacher: Run | None = None
 ) -> Run:
+    return training_order(study, recipe, model, out, teacher).fill(
+        partial(_train, study, recipe, model, teacher)
+    )
+
+
+def training_order(
+    study: Study, recipe: Recipe, model: str, out: Path | None = None, teacher: Run | None = None
+) -> Order:
     settings = study.identity() | {"model": model_identity(model), "recipe": recipe.training_identity()}
     if teacher:
         settings |= {
@@ -38,81 +44,71 @@ def train(
             "distillation": asdict(recipe.distillation),
         }
     label = f"{'distill' if teacher else 'train'}-{Path(model).stem}-{study.data.name}"
-    return run_once(
-        out or run_folder(study.home, label, settings),
-        settings,
-        lambda folder: _train(study, recipe, model, teacher, folder),
-    )
+    return Order.named(study.home, label, settings, out)
 
 
 def _train(study: Study, recipe: Recipe, name: str, teacher: Run | None, folder: Path) -> dict[str, Any]:
-    model = start_model(study, recipe, name)
-    teaching, metrics = None, {}
-    if teacher:
-        teacher_model = read_model(teacher.model)
+    model = start_model(study, recipe, name).to(study.runtime.device)
+    network, classes = model.networks[0], study.data.classes
+    teacher_model = read_model(teacher.model) if teacher else None
+    if teacher_model:
         model.card = model.card.having_seen(teacher_model.card)
-        teaching, route = _teaching(study, recipe, teacher_model)
-        metrics["teacher"] = teacher.summary() | route
-    study.record(folder)
-    title = f"{'Distilling into' if teacher else 'Training'} {Path(name).name}"
-    note(f"{title}: {recipe.stage.epochs} epochs over {len(study.split.train):,} images, in {folder}")
-    step = Step(model.networks[0].train(), study.feed(recipe.stage), recipe.stage, study.runtime, teaching)
-    model.to(study.runtime.device)
-    curve = fit(
-        step,
-        folder / CHECKPOINTS / "stage-1.safetensors",
-        title,
-        _Validation(study, model, recipe.stage.epochs),
-    )
+    study.record(folder, study.runtime.for_training(model))
+    networks = [network, *(teacher_model.networks if teacher_model else [])]
+    stages = [_with_accepted_crop(stage, networks) for stage in recipe.stages(len(study.split.train))]
+    metrics: dict[str, Any] = {"protocol": model.card.protocol}
+    curve: Curve = []
+    earlier_scores = []
+    for number, stage in enumerate(stages, start=1):
+        title = f"{'Distilling into' if teacher else 'Training'} {Path(name).name}" + f", step {number}" * (
+            len(stages) > 1
+        )
+        note(f"{title}: {stage.epochs} epochs over {len(study.split.train):,} images, in {folder}")
+        teaching = None
+        if teacher and teacher_model:
+            teaching = _teaching(study, recipe, stage, teacher_model)
+            metrics["teacher"] = teacher.summary() | teaching.teacher.route()
+        step = Step(network, study.feed(stage, number - 1), stage, study.runtime, teaching)
+        checkpoint = folder / CHECKPOINTS / f"step-{number}.safetensors"
+        if stage is stages[-1] and recipe.best_epoch and study.protocol == "paper":
+            best = BestEpoch(study, model, checkpoint.with_stem("best"))
+            rows = fit(step, checkpoint, title, best)
+            metrics["best_epoch"] = best.restore()
+        else:
+            rows = fit(step, checkpoint, title, partial(validation_points, study, model, stage.epochs))
+        curve += [{"step": number} | row for row in rows]
+        if stage is not stages[-1]:
+            test_logits = frozen_logits(model, study.loader, study.split.test, study.runtime)
+            earlier_scores.append(score(test_logits, study.labels("test"), classes)["test"])
+
     write_curve(folder / "curves.csv", curve)
-    return metrics | _finish(study, model, curve, folder)
-
-
-def _teaching(study: Study, recipe: Recipe, teacher: Classifier) -> tuple[Teaching, dict[str, str]]:
-    train = study.split.train
-    batch_size = min(recipe.stage.batch_size, len(train))
-    sample = train[:: max(1, len(train) // IMAGES_TO_CHECK_PRECISION)]
-    samples = plain_batches(study.loader, sample, study.scaling, batch_size)
-    frozen = freeze_at_least_precision(
-        teacher, study.runtime, batch_size, recipe.stage.epochs * len(train), samples
-    )
-    return Teaching(frozen, recipe.distillation), {"engine": frozen.engine, "precision": frozen.precision}
-
-
-@dataclass(frozen=True)
-class _Validation:
-    """Points for the curves. Nothing is chosen by them."""
-
-    study: Study
-    model: Classifier
-    epochs: int
-
-    def __call__(self, epoch: int) -> dict[str, float]:
-        study, indices = self.study, self.study.split.validation
-        if len(indices) == 0 or (self.epochs - epoch) % max(1, self.epochs // VALIDATIONS_PER_STAGE):
-            return {}
-        batch_size = batch_size_for(self.model, study.runtime, len(indices))
-        batches = plain_batches(study.loader, indices, study.scaling, batch_size)
-        with study.runtime.autocast():
-            logits = logits_of(self.model.eval(), batches, len(indices))
-        labels = study.data.labels[indices]
-        return {"validation_oa": accuracy(logits, labels), "validation_loss": log_loss(logits, labels)}
-
-
-def _finish(study: Study, model: Classifier, curve: Curve, folder: Path) -> dict[str, Any]:
     save_model(model, folder / MODEL_NAME)
     logits = held_out_logits(study, model)
     LOGITS.write(folder / LOGITS_NAME, logits, {})
-    evaluation = score(logits["test"], study.data.labels[study.split.test], study.data.classes)
-    training_seconds = sum(row["seconds"] for row in curve)
-    return {"protocol": model.card.protocol, "training_seconds": training_seconds, **evaluation}
+    evaluation = score(logits["test"], study.labels("test"), classes)
+    if earlier_scores:
+        tests = enumerate([*earlier_scores, evaluation["test"]], start=1)
+        metrics["stages"] = [{"name": f"step {number}", "test": test} for number, test in tests]
+    return metrics | {"training_seconds": sum(row["seconds"] for row in curve), **evaluation}
 
 
-def held_out_logits(study: Study, model: Classifier) -> dict[str, Tensor]:
-    """Kept beside each model, so that one pass serves every ensemble that it joins."""
-    parts = {"validation": study.split.validation, "test": study.split.test}
-    return {
-        name: frozen_logits(model, study.loader, indices, study.runtime)
-        for name, indices in parts.items()
-        if len(indices)
-    }
+def _with_accepted_crop(stage: Stage, networks: list[Network]) -> Stage:
+    """On small imagery the crop grows, a pixel at a time, to the least size that the networks take."""
+    chain, size = stage.chain, networks[0].image_size
+    while chain.crop and not all(network.accepts(*chain.output_size(*size)) for network in networks):
+        chain = replace(chain, crop=min(1.0, chain.crop + 1 / min(size)))
+    return replace(stage, chain=chain)
+
+
+def _teaching(study: Study, recipe: Recipe, stage: Stage, teacher: Classifier) -> Teaching:
+    train = study.split.train
+    batch_size, size = min(stage.batch_size, len(train)), stage.chain.output_size(*teacher.card.size)
+    sample = train[:: max(1, len(train) // IMAGES_TO_CHECK_PRECISION)]
+    samples = (
+        batch[..., : size[0], : size[1]]
+        for batch in plain_batches(study.loader, sample, study.scaling, batch_size)
+    )
+    frozen = freeze_at_least_precision(
+        teacher, study.runtime, (batch_size, *size), stage.epochs * len(train), samples
+    )
+    return Teaching(frozen, recipe.distillation)

@@ -1,6 +1,7 @@
 """SLT distillation: a weighted ensemble of CNNs teaches a small student on the same augmented batches."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from rsfast.models.model_file import MODEL_NAME, names_a_file, save_model
 from rsfast.models.names import TEACHERS
 from rsfast.recipes.ensembles import SWEEP, Member, best_alpha, join, mixed_logits, sweep
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import Run, digest, run_folder, run_once
-from rsfast.recipes.single import held_out_logits, train
+from rsfast.recipes.runs import Order, Run, digest
+from rsfast.recipes.scoring import held_out_logits
+from rsfast.recipes.single import train
 from rsfast.recipes.start import model_identity, open_for, start_model
 from rsfast.recipes.study import Study
 from rsfast.runtime.console import note
@@ -20,16 +22,16 @@ from rsfast.runtime.files import read_json, write_json
 
 def teach(study: Study, recipe: Recipe, teachers: Sequence[str] | None, out: Path | None = None) -> Run:
     """Train the members that are lacking and search for alpha."""
-    names, recipe = _member_names(teachers), recipe.for_teachers()
-    settings = study.identity() | {
-        "teachers": list(map(model_identity, names)),
-        "recipe": recipe.training_identity(),
-    }
-    return run_once(
-        out or run_folder(study.home, f"teach-{study.data.name}", settings),
-        settings,
-        lambda folder: _teach(study, recipe, names, folder),
-    )
+    work = partial(_teach, study, recipe.for_teachers(), member_names(teachers))
+    return teaching_order(study, recipe, teachers, out).fill(work)
+
+
+def teaching_order(
+    study: Study, recipe: Recipe, teachers: Sequence[str] | None, out: Path | None = None
+) -> Order:
+    members = list(map(model_identity, member_names(teachers)))
+    settings = study.identity() | {"teachers": members, "recipe": recipe.for_teachers().training_identity()}
+    return Order.named(study.home, f"teach-{study.data.name}", settings, out)
 
 
 def distill(
@@ -60,18 +62,14 @@ def _last_taught(study: Study, recipe: Recipe, teachers: Sequence[str] | None) -
     path = _taught_list(study, recipe)
     wanted = study.data_identity()
     if teachers is not None:
-        wanted["teachers"] = list(map(model_identity, _member_names(teachers)))
+        wanted["teachers"] = list(map(model_identity, member_names(teachers)))
     if study.pretrained:
         wanted["pretrained"] = True
-    runs = (
-        Run.at(Path(folder))
-        for folder in (read_json(path) if path.exists() else [])
-        if Run.exists(Path(folder))
-    )
-    return next((run for run in runs if wanted.items() <= run.settings().items()), None)
+    runs = (Run.find(Path(folder)) for folder in (read_json(path) if path.exists() else []))
+    return next((run for run in runs if run and wanted.items() <= run.settings().items()), None)
 
 
-def _member_names(teachers: Sequence[str] | None) -> list[str]:
+def member_names(teachers: Sequence[str] | None) -> list[str]:
     names = [
         member
         for name in (["teacher"] if teachers is None else teachers)
@@ -94,7 +92,7 @@ def _teach(study: Study, recipe: Recipe, names: Sequence[str], folder: Path) -> 
     ensemble = join(study, members, alpha, "logits")
     study.record(folder)
     save_model(ensemble, folder / MODEL_NAME)
-    labels = study.data.labels[study.split.test]
+    labels = study.labels("test")
     return {
         "protocol": ensemble.card.protocol,
         "alpha": alpha,

@@ -1,12 +1,14 @@
 """The model that a run starts from: pretrained or random weights, or the user's model file."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from rsfast.models.bodies import full_name
 from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import model_path, names_a_file, read_model
-from rsfast.models.network import Network, build_network, full_name
+from rsfast.models.network import Network, build_network
 from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.runs import file_digest
 from rsfast.recipes.study import Study
@@ -53,11 +55,12 @@ def _continued(study: Study, recipe: Recipe, earlier: Classifier, name: str) -> 
     if len(earlier.networks) > 1:
         raise RsfastError(f"{name} is an ensemble. Train one of its members, or use it with --teachers.")
     card, old = study.card().having_seen(earlier.card), earlier.networks[0]
-    new = Network(old.architecture, card.size, len(card.classes))
+    new = Network(replace(old.architecture, classes=len(card.classes)), card.size)
     _start_head(new, recipe)
     shared = [label for label in card.classes if label in earlier.card.classes]
     old_rows, new_rows = ([each.classes.index(label) for label in shared] for each in (earlier.card, card))
     for old_head, new_head in zip(old.head_parameters(), new.head_parameters(), strict=True):
         new_head[new_rows] = old_head[old_rows]
         old_head.data = new_head.data
-    return Classifier(card, [old])
+    new.load_state_dict(old.state_dict())
+    return Classifier(card, [new])

@@ -59,6 +59,9 @@ class Study:
         """The part of the split that choices are made on. The papers make theirs on the test set."""
         return "test" if self.protocol == "paper" else "validation"
 
+    def labels(self, part: str) -> np.ndarray:
+        return self.data.labels[getattr(self.split, part)]
+
     def card(self) -> Card:
         data, split = self.data, self.split
         seen = np.unique(data.hashes[np.concatenate([split.train, split.validation])])
@@ -95,13 +98,15 @@ class Study:
                 "Use the --train-ratio and --split-seed that it was trained with, or another model."
             )
 
-    def record(self, folder: Path) -> None:
+    def record(self, folder: Path, runtime: Runtime | None = None) -> None:
         """Write the split, as source paths, and what the run ran on."""
         paths = self.data.paths
         files.write_json(
             folder / "split.json", {name: [paths[i] for i in part] for name, part in vars(self.split).items()}
         )
-        files.write_json(folder / "environment.json", self.runtime.describe() | {"loader": self.loader_kind})
+        files.write_json(
+            folder / "environment.json", (runtime or self.runtime).describe() | {"loader": self.loader_kind}
+        )
 
     def data_identity(self) -> dict[str, Any]:
         parts = [part.tolist() for part in (self.split.train, self.split.validation, self.split.test)]

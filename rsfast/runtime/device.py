@@ -3,7 +3,7 @@
 import ctypes
 import platform
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,6 +26,13 @@ class Runtime:
     precision: Precision = "fp32"  # of training
     compile: bool = False
     graphs: bool = False
+
+    def for_training(self, network: torch.nn.Module) -> "Runtime":
+        """On a CPU, bf16 speeds dense layers up by half, but halves the speed of a depthwise network."""
+        grouped = any(isinstance(layer, torch.nn.Conv2d) and layer.groups > 1 for layer in network.modules())
+        if self.device.type == "cpu" and has_bf16(self.device) and not grouped:
+            return replace(self, precision="bf16")
+        return self
 
     def autocast(self) -> torch.autocast:
         # Cached casts would be captured once and go stale as the weights move.
@@ -52,8 +59,7 @@ def choose_runtime(device: str | None = None) -> Runtime:
     name = device or ("cuda" if torch.cuda.is_available() else "cpu")
     _keep_freed_memory()
     if name == "cpu":
-        # Measured: compiling gains nothing here, and bf16 slows the backward pass.
-        return Runtime(torch.device("cpu"))
+        return Runtime(torch.device("cpu"))  # compiling a training step takes minutes here and gains little
     if not re.fullmatch(r"cuda(:\d+)?", name):
         raise RsfastError(f"Unknown device '{name}'. Use cpu, cuda or cuda:N.")
     index = torch.device(name).index or 0

@@ -1,18 +1,18 @@
 """What training minimises. Logits are fp32, shaped (batch, classes)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rsfast.inference.frozen import Frozen
 from rsfast.training.settings import Distillation
 
 
 @dataclass(frozen=True)
 class Teaching:
-    teacher: Callable[[Tensor], Tensor]
+    teacher: Frozen
     settings: Distillation
 
 

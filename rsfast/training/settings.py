@@ -49,6 +49,7 @@ class Stage(Validated):
     learning_rate: Positive
     chain: Chain
     weight_decay: Amount = 0.0
+    dense_penalty: Amount = 0.0  # times the squared weights of the dense layers, added to the loss
     head_rate: Positive = 1.0  # the classifier's learning rate, as a multiple of the rest's
     warm_up: Share = 0.0  # of the steps
     decay: Literal["cosine", "constant"] = "cosine"

@@ -22,7 +22,8 @@ class Step:
         self, network: Network, feed: Feed, stage: Stage, runtime: Runtime, teaching: Teaching | None = None
     ) -> None:
         self.network = network.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.feed, self.stage, self.runtime, self.teaching = feed, stage, runtime, teaching
+        self.feed, self.stage, self.teaching = feed, stage, teaching
+        self.runtime = runtime.for_training(network)
         self.optimizer = self._optimizer()
         self._class_weights = self._inverse_frequencies() if stage.balance == "weights" else None
         self._forward: Callable[[Tensor], Tensor] = network
@@ -64,6 +65,9 @@ class Step:
         loss = functional.cross_entropy(
             logits, targets, weight=self._class_weights, label_smoothing=self.stage.label_smoothing
         )
+        if self.stage.dense_penalty:
+            dense = (layer.weight for layer in self.network.modules() if isinstance(layer, torch.nn.Linear))
+            loss = loss + self.stage.dense_penalty * sum(weight.square().sum() for weight in dense)
         if self.teaching and teacher is not None:
             return distillation_loss(loss, logits, teacher, self.teaching.settings, progress)
         return loss

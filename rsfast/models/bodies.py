@@ -1,0 +1,63 @@
+"""Where architectures and their pretrained weights come from: timm, and two of our own."""
+
+import difflib
+from typing import Any
+
+import timm
+from timm.models import PretrainedCfg
+from torch import nn
+
+from rsfast.models.googlenet import GoogLeNet
+from rsfast.models.hscnn import HighSpeedCnn
+from rsfast.models.names import SHORT_NAMES
+from rsfast.runtime.errors import RsfastError
+
+_OWN = ("googlenet", "hscnn")
+_OWN_CONFIG = PretrainedCfg(mean=(0.5,) * 3, std=(0.5,) * 3)
+_OR_FROM_SCRATCH = "or pass --no-pretrained to start from random weights."
+
+
+def full_name(model: str) -> str:
+    """The timm name, with its tag, that a short name or a timm name stands for."""
+    if model in _OWN:
+        return model
+    name = SHORT_NAMES.get(model, model)
+    base, _, tag = name.partition(".")
+    if not timm.is_model(base):
+        close = difflib.get_close_matches(base, timm.list_models())
+        raise RsfastError(
+            f"Unknown model '{model}'. Give a short name ({', '.join([*SHORT_NAMES, *_OWN])}), a timm name or the "
+            "path of an rsfast model file." + (f" Similar timm names: {', '.join(close)}." if close else "")
+        )
+    if tag and name not in (tagged := timm.list_pretrained(f"{base}.*")):
+        raise RsfastError(
+            f"Unknown model '{model}'. timm has these weights for it: {', '.join(tagged) or 'none'}."
+        )
+    tag = config_of(name).tag or ""
+    return f"{base}.{tag}" if tag else base
+
+
+def config_of(name: str) -> PretrainedCfg:
+    return _OWN_CONFIG if name in _OWN else timm.get_pretrained_cfg(name) or PretrainedCfg()
+
+
+def build_body(model: str, bands: int, classes: int, size: tuple[int, int], pretrained: bool) -> nn.Module:
+    name = full_name(model)  # a model file must not be able to name an address to fetch from
+    if name == "hscnn":
+        return HighSpeedCnn(bands, classes)  # from scratch by definition
+    config = config_of(name)
+    if pretrained and name != "googlenet" and not config.has_weights:
+        raise RsfastError(
+            f"timm has no pretrained weights for {name}. Choose another model, {_OR_FROM_SCRATCH}"
+        )
+    resized = config.fixed_input_size and size != config.input_size[1:]
+    sizing: dict[str, Any] = {"img_size": size} if resized else {}
+    try:
+        if name == "googlenet":
+            return GoogLeNet(bands, classes, pretrained)
+        return timm.create_model(name, pretrained, num_classes=classes, in_chans=bands, **sizing)
+    except OSError as error:
+        raise RsfastError(
+            f"The pretrained weights of {name} could not be fetched ({type(error).__name__}). "
+            f"Check the network connection, {_OR_FROM_SCRATCH}"
+        ) from error

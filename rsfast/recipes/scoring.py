@@ -1,0 +1,68 @@
+"""Scoring a model on a study's held-out images, while it trains and when it is done."""
+
+from pathlib import Path
+
+from torch import Tensor
+
+from rsfast.inference.evaluation import frozen_logits, logits_of, plain_batches
+from rsfast.inference.frozen import batch_size_for
+from rsfast.inference.metrics import accuracy, log_loss
+from rsfast.models.classifier import Classifier
+from rsfast.recipes.study import Study
+from rsfast.runtime.tensor_files import TensorFormat
+from rsfast.training import checkpoint
+
+LOGITS_NAME = "logits.safetensors"
+LOGITS = TensorFormat("logits", version=1, if_damaged="Delete its run folder to train that model again.")
+VALIDATIONS_PER_STAGE = 10
+
+
+def held_out_logits(study: Study, model: Classifier) -> dict[str, Tensor]:
+    """Kept beside each model, so that one pass serves every ensemble that it joins."""
+    parts = {"validation": study.split.validation, "test": study.split.test}
+    return {
+        name: frozen_logits(model, study.loader, part, study.runtime)
+        for name, part in parts.items()
+        if len(part)
+    }
+
+
+def validation_points(study: Study, model: Classifier, epochs: int, epoch: int) -> dict[str, float]:
+    """Scores for the curves, after some of the epochs. Nothing is chosen by them."""
+    if len(study.split.validation) == 0 or (epochs - epoch) % max(1, epochs // VALIDATIONS_PER_STAGE):
+        return {}
+    return _live_scores(study, model, "validation")
+
+
+class BestEpoch:
+    """Keeps the weights of the epoch that scores best on the test set, as the FST paper does."""
+
+    def __init__(self, study: Study, model: Classifier, path: Path) -> None:
+        self._study, self._model, self._path = study, model, path
+        self._best_oa = checkpoint.FORMAT.read(path)[1]["oa"] if path.exists() else -1.0
+
+    def __call__(self, epoch: int) -> dict[str, float]:
+        scores = _live_scores(self._study, self._model, "test")
+        if scores["test_oa"] > self._best_oa:
+            self._best_oa = scores["test_oa"]
+            checkpoint.FORMAT.write(
+                self._path, self._model.state_dict(), {"oa": self._best_oa, "epoch": epoch}
+            )
+        return scores
+
+    def restore(self) -> int:
+        """Put the best weights into the model, and return their epoch."""
+        weights, description = checkpoint.FORMAT.read(self._path)
+        self._model.load_state_dict(weights)
+        return description["epoch"]
+
+
+def _live_scores(study: Study, model: Classifier, part: str) -> dict[str, float]:
+    """Through the training model itself: freezing it anew would take longer than it saves."""
+    indices, labels = getattr(study.split, part), study.labels(part)
+    batches = plain_batches(
+        study.loader, indices, study.scaling, batch_size_for(model, study.runtime, len(indices))
+    )
+    with study.runtime.for_training(model).autocast():
+        logits = logits_of(model.eval(), batches, len(indices))
+    return {f"{part}_oa": accuracy(logits, labels), f"{part}_loss": log_loss(logits, labels)}
