@@ -3,11 +3,13 @@
 Training reads the native loader's pixels where they lie. Here they are copied out, as the peers' are.
 """
 
+import math
 import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -69,7 +71,10 @@ def _ours(loader: Loader, stored: int) -> Epoch:
 
     def epoch() -> None:
         for batch in loader.batches(epoch_order(np.arange(stored), BATCH, (0,), next(epochs))):
-            batch.gather()
+            if batch.buffer.is_cuda:
+                batch.gather()
+            else:  # copies whole images, where `gather` goes value by value
+                batch.buffer.unfold(0, math.prod(batch.shape), 1).index_select(0, batch.offsets)
 
     return epoch
 
@@ -101,7 +106,9 @@ def _stock_dali(data: Dataset, device: torch.device) -> Epoch:
     on_gpu = device.type == "cuda"
     with Pipeline(BATCH, cores(), (device.index or 0) if on_gpu else None) as pipeline:
         shards, indexes = (sorted(map(str, data.path.glob(pattern))) for pattern in ("*.tar", "*.idx"))
-        jpegs = fn.readers.webdataset(paths=shards, index_paths=indexes, ext=["jpg"], random_shuffle=True)
+        jpegs: Any = fn.readers.webdataset(
+            paths=shards, index_paths=indexes, ext=["jpg"], random_shuffle=True
+        )
         pipeline.set_outputs(fn.decoders.image(jpegs, device="mixed" if on_gpu else "cpu"))
 
     def epoch() -> None:

@@ -1,6 +1,5 @@
 """Making a dataset folder appear whole or not at all."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +12,10 @@ from rsfast.runtime.errors import RsfastError
 
 @contextmanager
 def publishing(target: Path) -> Iterator[Path]:
-    """Yield an empty folder, which replaces `target` only if the block finishes."""
+    """Yield an empty folder, which replaces `target` only if the block finishes.
+
+    It does not wait for the disk. What a power cut loses, the manifest's fingerprints show on opening.
+    """
     scratch = target.with_name(f".{target.name}.partial")
     new, old = scratch / "new", scratch / "old"
     try:
@@ -24,9 +26,6 @@ def publishing(target: Path) -> Iterator[Path]:
                     shutil.rmtree(left_by_a_killed_run, ignore_errors=True)
                 new.mkdir()
                 yield new
-                for path in new.iterdir():
-                    with path.open("rb+") as written:
-                        os.fsync(written.fileno())
                 if target.exists():
                     target.rename(old)
                 new.rename(target)

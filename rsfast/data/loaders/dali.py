@@ -39,7 +39,7 @@ class _Pipeline:
 
         with Pipeline(batch_size, cores(), gpu) as self._pipeline:
             # DALI's own readers cannot be told an order.
-            images = fn.external_source(lambda: [read(index) for index in next(self._rows).tolist()])
+            images = fn.external_source(lambda: list(map(read, next(self._rows))))
             if isinstance(store, ShardStore) and data.layout.is_picture:
                 # Fancy upsampling is what libjpeg does, and so what `predict` sees.
                 images = fn.decoders.image(
