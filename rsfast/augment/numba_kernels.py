@@ -4,7 +4,8 @@ Memory sees the stored pixels read once and the batch written once, CutMix inclu
 lies on a *canvas*: float32 lines of interleaved bands, surrounded by black. Per-band values are repeated
 along a line, so that loops run over plain lines and vectorise whatever the band count.
 
-Numba widens a float32 that meets a Python number, hence all the `f32` casts.
+Numba widens a float32 that meets a Python number, hence all the `f32` casts. An index is made unsigned
+where the test for a negative one would stop vectorisation.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from rsfast.augment import columns
 from rsfast.augment.reference import FLAT_SPAN, LUMA
-from rsfast.augment.simd import LANES, copy_bands, interpolate_bands
+from rsfast.augment.simd import LANES, prefetch_for_write, sample_bands, sample_triples
 from rsfast.augment.threads import run_on_threads
 from rsfast.data.raw import RawBatch
 
@@ -256,25 +257,36 @@ def _warp(canvas: Floats, image: Floats, size: Size, y_axis: _Axis, x_axis: _Axi
     height, width, bands = size
     pitch = canvas.shape[1]
     corners, down, across = lines[0].view(np.int32), lines[1], lines[2]
+    grouped = width // LANES * LANES if bands == 3 else 0  # the pixels that go several at a time
     for y in range(height):
-        offset_y = f32(y) - f32((height - 1) / 2)
-        for x in range(width):
-            offset_x = f32(np.int32(x)) - f32((width - 1) / 2)
-            source_y, source_x = _position(y_axis, offset_x, offset_y), _position(x_axis, offset_x, offset_y)
-            top, left = np.floor(source_y), np.floor(source_x)
-            corners[x] = (np.int32(top) + BORDER) * np.int32(pitch) + np.int32(left) * np.int32(bands)
-            down[x], across[x] = source_y - top, source_x - left
+        _locate(y, size, y_axis, x_axis, np.int32(pitch), np.int32(bands), corners, down, across)
         line = image[y]
-        if bands <= LANES:
-            for x in range(width):
-                interpolate_bands(canvas, corners[x], bands, pitch, across[x], down[x], line, x * bands)
-        else:
-            for x in range(width):
-                for band in range(0, bands, LANES):
-                    corner, at = corners[x] + band, x * bands + band
-                    interpolate_bands(canvas, corner, bands, pitch, across[x], down[x], line, at)
+        for x in range(0, grouped, LANES):
+            sample_triples(canvas, corners, pitch, across, down, line, x)
+        # The last bands go first, since their spare lanes spill into the next pixel's first bands.
+        for band in range((bands - 1) // LANES * LANES, -1, -LANES):
+            for x in range(grouped, width):
+                sample_bands(
+                    canvas, corners[x] + band, bands, pitch, across[x], down[x], line, x * bands + band
+                )
         for lane in range(LANES):
             line[width * bands + lane] = 0
+
+
+@_kernel
+def _locate(
+    y: int, size: Size, y_axis: _Axis, x_axis: _Axis, pitch: np.int32, bands: np.int32,
+    corners: NDArray[np.int32], down: Floats, across: Floats,
+) -> None:  # fmt: skip
+    """Each pixel's top left tap and its neighbours' weights. Strides of int32 halve the vector work."""
+    height, width, _ = size
+    offset_y = f32(y) - f32((height - 1) / 2)
+    for x in range(width):
+        offset_x = f32(np.int32(x)) - f32((width - 1) / 2)
+        source_y, source_x = _position(y_axis, offset_x, offset_y), _position(x_axis, offset_x, offset_y)
+        top, left = np.floor(source_y), np.floor(source_x)
+        corners[x] = (np.int32(top) + BORDER) * pitch + np.int32(left) * bands
+        down[x], across[x] = source_y - top, source_x - left
 
 
 @_kernel
@@ -295,6 +307,9 @@ def _finish(
         _fit_contrast(image, size, least, gain)
     taps = _gaussian(row[columns.BLUR_SIGMA])
     for y in range(height):
+        # Memory fetches the next line of the batch while this one is computed.
+        for i in range(0, width * bands, CACHE_LINE):
+            prefetch_for_write(out, (y + 1) * width * bands + i)
         source_y = height - 1 - y if row[columns.VERTICAL_FLIP] else y
         line = image[source_y]
         if taps[1]:
@@ -356,13 +371,14 @@ def _blur_line(image: Floats, size: Size, y: int, taps: tuple[f32, ...], padded:
 
 @_kernel
 def _mirror(line: Floats, width: int, bands: int, out: Floats) -> None:
-    if bands <= LANES:
+    if bands == 3:  # with a constant stride the plain loop vectorises
         for x in range(width):
-            copy_bands(line, (width - 1 - x) * bands, out, x * bands)
+            for band in range(3):
+                out[3 * x + band] = line[np.uint64(3 * (width - 1 - x) + band)]
         return
     for x in range(width):
-        for band in range(0, bands, LANES):
-            copy_bands(line, (width - 1 - x) * bands + band, out, x * bands + band)
+        for band in range(0, bands, LANES):  # a sample with no weight on its neighbours is a copy
+            sample_bands(line, (width - 1 - x) * bands + band, 0, 0, f32(0), f32(0), out, x * bands + band)
 
 
 @_kernel
@@ -375,7 +391,6 @@ def _box_span(row: Floats, y: int, size: Size) -> tuple[int, int]:
 
 @_kernel
 def _write(line: Floats, least: Floats, gain: Floats, out: Floats, start: int, stop: int) -> None:
-    # An unsigned index spares the test for a negative one, which would stop vectorisation.
     for i in range(np.uint64(start), np.uint64(stop)):
         out[i] = _unit((line[i] - least[i]) * gain[i])
 
