@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from rsfast.api.demo import demo
     from rsfast.api.info import info
     from rsfast.api.models import evaluate, load_model, predict
-    from rsfast.api.training import distill, teach, train
+    from rsfast.api.reproduce import reproduce
+    from rsfast.api.training import distill, teach, train, two_speed, update
     from rsfast.augment.chain import Chain
     from rsfast.runtime.errors import RsfastError
 
@@ -22,7 +23,8 @@ _MODULES = {
     "api.demo": ("demo",),
     "api.info": ("info",),
     "api.models": ("evaluate", "load_model", "predict"),
-    "api.training": ("distill", "teach", "train"),
+    "api.training": ("distill", "teach", "train", "two_speed", "update"),
+    "api.reproduce": ("reproduce",),
     "augment.chain": ("Chain",),
     "runtime.errors": ("RsfastError",),
 }
@@ -39,8 +41,11 @@ __all__ = [
     "load_model",
     "open_dataset",
     "predict",
+    "reproduce",
     "teach",
     "train",
+    "two_speed",
+    "update",
 ]
 
 

@@ -8,7 +8,7 @@ from rsfast.data.sources.folders import list_folders
 from rsfast.inference.predictor import Predictor
 from rsfast.models.model_file import read_model
 from rsfast.recipes import slt
-from rsfast.recipes.changes import make_recipe
+from rsfast.recipes.changes import Changes
 from rsfast.recipes.runs import Run
 from rsfast.recipes.study import Study
 from rsfast.runtime.console import note
@@ -31,7 +31,7 @@ def demo(device: str | None = None) -> Run:
     study = Study(data, runtime, pretrained=False, home=folder)
     run = slt.distill(
         study,
-        make_recipe("fast", epochs=12, batch_size=32, changes={"learning_rate": 3e-3}),
+        Changes(epochs=12, batch_size=32, set={"learning_rate": 3e-3}).apply("fast"),
         STUDENT,
         TEACHERS,
     )

@@ -68,4 +68,5 @@ def describe_model(model: StrPath) -> dict[str, Any]:
         "dataset": card.dataset,
         "protocol": card.protocol,
         "seen": len(card.seen),
+        "version": classifier.lineage.name if classifier.lineage else None,
     }

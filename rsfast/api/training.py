@@ -1,4 +1,4 @@
-"""Commands that train: `train`, `teach` and `distill`."""
+"""Commands that train: `train`, `teach`, `distill`, `two_speed` and `update`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,20 +6,21 @@ from typing import Any, TypedDict, Unpack
 
 from rsfast.data.dataset import Dataset, open_dataset
 from rsfast.models.classifier import Protocol
-from rsfast.recipes import single, slt
-from rsfast.recipes.changes import make_recipe
-from rsfast.recipes.recipe import Recipe
+from rsfast.recipes import single, slt, updating
+from rsfast.recipes import two_speed as schedule
+from rsfast.recipes.changes import Changes
+from rsfast.recipes.recipe import FAST
 from rsfast.recipes.runs import Run
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import choose_runtime
 
 Data = Dataset | str | Path | None
+Models = str | Path | Sequence[str | Path] | None
 
 
 class Options(TypedDict, total=False):
     """What the training commands share. Each is the command line's option of that name."""
 
-    recipe: str
     epochs: int
     batch_size: int
     set: Mapping[str, Any]
@@ -34,53 +35,70 @@ class Options(TypedDict, total=False):
     out: Path | str
 
 
-def train(data: Data = None, model: str | Path = "b1", **options: Unpack[Options]) -> Run:
+def train(
+    data: Data = None, *, model: str | Path, recipe: str = FAST.name, **options: Unpack[Options]
+) -> Run:
     """Train one model."""
-    study, recipe, out = prepare(data, options)
-    return single.train(study, recipe, str(model), out)
+    study, changes, out = _prepare(data, options)
+    return single.train(study, changes.apply(recipe), str(model), out)
 
 
 def teach(
-    data: Data = None, teachers: str | Sequence[str | Path] | None = None, **options: Unpack[Options]
+    data: Data = None, *, teachers: Models = None, recipe: str = FAST.name, **options: Unpack[Options]
 ) -> Run:
     """Train the teachers and weight them into an ensemble, which `distill` then uses."""
-    study, recipe, out = prepare(data, options)
-    run = slt.teach(study, recipe, model_list(teachers), out)
+    study, changes, out = _prepare(data, options)
+    run = slt.teach(study, changes.apply(recipe), model_list(teachers), out)
     slt.remember_teachers(study, recipe, run)
     return run
 
 
 def distill(
     data: Data = None,
-    student: str | Path = "b1",
-    teachers: str | Sequence[str | Path] | None = None,
+    *,
+    student: str | Path,
+    teachers: Models = None,
+    recipe: str = FAST.name,
     **options: Unpack[Options],
 ) -> Run:
     """Train the teachers that are lacking, then the student."""
-    study, recipe, out = prepare(data, options)
-    return slt.distill(study, recipe, str(student), model_list(teachers), out)
+    study, changes, out = _prepare(data, options)
+    return slt.distill(study, changes.apply(recipe), str(student), model_list(teachers), out)
 
 
-def prepare(data: Data, options: Options) -> tuple[Study, Recipe, Path | None]:
+def two_speed(data: Data = None, *, slow: str | Path = schedule.SLOW, **options: Unpack[Options]) -> Run:
+    """Train HS-CNN and a slow member on growing shares of the data, T1 to T4."""
+    study, changes, out = _prepare(data, options)
+    return schedule.two_speed(study, changes, str(slow), out)
+
+
+def update(model: str | Path, data: Data = None, *, major: bool = False, **options: Unpack[Options]) -> Run:
+    """Add `data` to a two-speed model and retrain its fast member; with `major`, its slow member too."""
+    study, changes, out = _prepare(data, options)
+    return updating.update(study, changes, Path(model), major, out)
+
+
+def _prepare(data: Data, options: Options) -> tuple[Study, Changes, Path | None]:
+    fields, changes, out = sort_options(options)
+    return Study(open_dataset(data), **fields), changes, out
+
+
+def sort_options(options: Options) -> tuple[dict[str, Any], Changes, Path | None]:
+    """Those that are fields of a `Study`, those that change a recipe, and the output folder."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"Unknown options {sorted(unknown)}. Recipe fields go in set={{...}}.")
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    recipe = make_recipe(
-        given.pop("recipe", "fast"),
-        given.pop("epochs", None),
-        given.pop("batch_size", None),
-        given.pop("set", {}),
-    )
+    changes = Changes(given.pop("epochs", None), given.pop("batch_size", None), dict(given.pop("set", {})))
     out = Path(given.pop("out")).absolute() if "out" in given else None
     if "split_lists" in given:
         given["split_lists"] = Path(given["split_lists"])
     if "loader" in given:
         given["loader_kind"] = given.pop("loader")
-    runtime = choose_runtime(given.pop("device", None))
-    return Study(open_dataset(data), runtime, **given), recipe, out
+    given["runtime"] = choose_runtime(given.pop("device", None))
+    return given, changes, out
 
 
-def model_list(models: str | Path | Sequence[str | Path] | None) -> list[str] | None:
+def model_list(models: Models) -> list[str] | None:
     """Models as a list, or as the command line's "a,b,c"."""
     if isinstance(models, str | Path):
         return [name.strip() for name in str(models).split(",") if name.strip()]

@@ -55,6 +55,17 @@ def run(models: Sequence[str] | None, images: int | None, runtime: Runtime, full
     return rows
 
 
+def table_seconds(name: str, images: int, runtime: Runtime) -> float:
+    """rsfast's time for Table 14's images in fp32, from about `images` of them."""
+    model = subject(name, SIDE)
+    batch_size = batch_size_for(model, runtime, images)
+    frozen = freeze_for_scoring(model, runtime, batch_size, math.inf)
+    call = partial(frozen, random_images(model.card, batch_size).to(runtime.device))
+    calls = math.ceil(images / batch_size)
+    seconds_for(call, WARM_UP_CALLS)
+    return seconds_for(call, calls) * TABLE_IMAGES / (calls * batch_size)
+
+
 def count(models: Sequence[str] | None) -> list[Row]:
     """Sizes alone; nothing is timed."""
     untimed = {"implementation": "rsfast", "images_per_second": None, "seconds": None}

@@ -26,6 +26,8 @@ def _print_model(about: dict[str, Any]) -> None:
     print(f"Takes {width}x{height} px, {about['dtype']} ({', '.join(about['bands'])})")
     print(f"Gives {len(about['classes'])} classes: {', '.join(about['classes'])}")
     print(f"Has seen {about['seen']:,} images ({about['dataset']}, {about['protocol']} protocol)")
+    if about["version"]:
+        print(f"Is version {about['version']} of a two-speed model")
     print(f"Has {about['parameters']:,} parameters\n")
     print_table(
         ["network", "weight"],

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rsfast.cli import bench, data, info, models, training
+from rsfast.cli import bench, data, info, models, reproduce, training
 from rsfast.runtime.errors import RsfastError
 
 app = typer.Typer(
@@ -21,8 +21,11 @@ for command in (
     training.train,
     training.teach,
     training.distill,
+    training.two_speed,
+    training.update,
     models.evaluate,
     models.predict,
+    reproduce.reproduce,
     bench.bench,
 ):
     app.command()(command)

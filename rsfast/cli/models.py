@@ -33,7 +33,7 @@ def evaluate(
     )
     print_table(["class", "precision %", "recall %", "F1 %", "test images"], rows)
     print()
-    print_scores({"model": result["test"]}, result["protocol"])
+    print_scores({"model": result}, result["protocol"])
 
 
 def predict(

@@ -28,10 +28,15 @@ def per_cent(fraction: float) -> str:
     return f"{100 * fraction:.2f}"
 
 
-def print_scores(scores: Mapping[str, Mapping[str, Any]], protocol: str) -> None:
-    """A row of test scores for each name."""
+def print_scores(results: Mapping[str, Mapping[str, Any]], protocol: str) -> None:
+    """A row for each name, from its `test` scores and any `training_seconds`."""
     names = {"oa": "OA %", "kappa": "kappa %", "precision": "precision %", "recall": "recall %", "f1": "F1 %"}
-    rows = ([name, *(per_cent(test[key]) for key in names), test["samples"]] for name, test in scores.items())
-    print_table(["", *names.values(), "test images"], rows)
+    timed = any("training_seconds" in result for result in results.values())
+    rows = []
+    for name, result in results.items():
+        seconds = f"{result['training_seconds']:,.0f}" if "training_seconds" in result else ""
+        scores = (per_cent(result["test"][key]) for key in names)
+        rows.append([name, *scores, result["test"]["samples"], *[seconds] * timed])
+    print_table(["", *names.values(), "test images", *["training, s"] * timed], rows)
     if protocol == "paper":
         print("Paper protocol: choices are made on the test set, so these scores may flatter.")

@@ -1,8 +1,9 @@
 """The commands that train."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import rsfast
 from rsfast.cli.options import DeviceOption, given, with_training_options
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from rsfast.recipes.runs import Run
 
 MODEL_HELP = "A short name (b0, b1, mbv2, ..), a timm name or an rsfast model file."
-RecipeOption = Annotated[str | None, Option(help="fast, or a paper's settings: slt.")]
+RecipeOption = Annotated[str | None, Option(help="fast, or a paper's settings: slt, fst, hscnn or vit.")]
 TeachersOption = Annotated[
     str | None, Option(metavar="M,..", help="Models, the first of which takes alpha; or heavy.")
 ]
@@ -49,6 +50,27 @@ def distill(
     print_run(rsfast.distill(student=student, **given(teachers=teachers, recipe=recipe), **options), as_json)
 
 
+@with_training_options
+def two_speed(
+    slow: Annotated[str | None, Option(help="The slow member; by default ViT-B/16.")] = None,
+    as_json: JsonFlag = False,
+    **options: Any,
+) -> None:
+    """Train HS-CNN and a slow member on growing shares of the data."""
+    print_run(rsfast.two_speed(**given(slow=slow), **options), as_json)
+
+
+@with_training_options
+def update(
+    model: Annotated[Path, Argument(help="A two-speed model file, or the run folder that holds it.")],
+    major: Annotated[bool, Option("--major", help="Retrain the slow member too.")] = False,
+    as_json: JsonFlag = False,
+    **options: Any,
+) -> None:
+    """Add the imagery of --data to a two-speed model."""
+    print_run(rsfast.update(model, major=major, **options), as_json)
+
+
 def demo(device: DeviceOption = None, as_json: JsonFlag = False) -> None:
     """Do the whole job on generated scenes."""
     print_run(rsfast.demo(device), as_json)
@@ -59,10 +81,30 @@ def print_run(run: "Run", as_json: bool) -> None:
     if as_json:
         print_json(summary)
         return
-    scores = {"model": run.test}
+    print_scores(_named_results(summary), summary["protocol"])
+    for key in "alpha", "weight", "version", "model":
+        if key in summary:
+            print(f"{key.capitalize()}: {summary[key]}")
+
+
+def _named_results(summary: dict[str, Any]) -> dict[str, Any]:
+    """Every model that a run scored, each with its `test` and perhaps its `training_seconds`."""
+    if "comparison" in summary:
+        versions = {"old": summary["earlier_version"], "new": summary["version"]}
+        return {
+            f"{versions[age]} on {images} test images": {"test": test}
+            for images, tests in summary["comparison"].items()
+            for age, test in tests.items()
+        }
+    results = {member["name"]: member for member in summary.get("members", [])}
     if "teacher" in summary:
-        scores = {"teacher": summary["teacher"]["test"], "student": run.test}
-    print_scores(scores, summary["protocol"])
-    if "alpha" in summary:
-        print(f"Alpha: {summary['alpha']}")
-    print(f"Model: {run.model}")
+        results["teacher"] = summary["teacher"]
+    for stage in summary.get("stages", []):
+        if "slow" in stage:
+            results |= {f"{stage['name']} {role}": stage[role] for role in ("fast", "slow")}
+        results[stage["name"] + " ensemble" * ("slow" in stage)] = stage
+        if "second_test" in stage:
+            results[f"{stage['name']} on testing.h5"] = {"test": stage["second_test"]}
+    if "stages" not in summary:
+        results["student" if "teacher" in summary else "ensemble" if results else "model"] = summary
+    return results

@@ -26,8 +26,9 @@ def full_name(model: str) -> str:
     if not timm.is_model(base):
         close = difflib.get_close_matches(base, timm.list_models())
         raise RsfastError(
-            f"Unknown model '{model}'. Give a short name ({', '.join([*SHORT_NAMES, *_OWN])}), a timm name or the "
-            "path of an rsfast model file." + (f" Similar timm names: {', '.join(close)}." if close else "")
+            f"Unknown model '{model}'. Give a short name ({', '.join([*SHORT_NAMES, *_OWN])}), "
+            "a timm name or the path of an rsfast model file."
+            + (f" Similar timm names: {', '.join(close)}." if close else "")
         )
     if tag and name not in (tagged := timm.list_pretrained(f"{base}.*")):
         raise RsfastError(

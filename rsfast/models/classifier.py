@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -57,6 +57,30 @@ class Card:
         check_scaling(self.scaling, sample, data.name)
 
 
+@dataclass(frozen=True, eq=False)
+class Lineage:
+    """What a two-speed model needs in order to be updated."""
+
+    version: tuple[int, int]  # major for the slow member, minor for the fast
+    datasets: tuple[str, ...]
+    slow: str
+    changes: dict[str, Any]  # the user's, to the recipes
+    pretrained: bool
+    hashes: dict[str, np.ndarray]  # of every image that was ever in each part of the split
+
+    @property
+    def name(self) -> str:
+        return "{}.{}".format(*self.version)
+
+    def next(self, major: bool, dataset: str, hashes: dict[str, np.ndarray]) -> "Lineage":
+        return replace(
+            self,
+            version=(self.version[0] + 1, 0) if major else (self.version[0], self.version[1] + 1),
+            datasets=(*(name for name in self.datasets if name != dataset), dataset),
+            hashes={part: np.union1d(each, self.hashes.get(part, each)) for part, each in hashes.items()},
+        )
+
+
 class Classifier(nn.Module):
     """Images in 0..1 to logits. A single network is an ensemble of one."""
 
@@ -69,6 +93,7 @@ class Classifier(nn.Module):
         self.members = nn.ModuleList(networks)
         self.weights = tuple(weights)
         self.mix = mix
+        self.lineage: Lineage | None = None
 
     def forward(self, images: Tensor) -> Tensor:
         return combine([network(images).float() for network in self.networks], self.weights, self.mix)
@@ -78,6 +103,16 @@ def combine(logits: Sequence[Tensor], weights: Sequence[float], mix: Mix = "logi
     """The logits of an ensemble, from those of its members."""
     if len(logits) == 1:
         return logits[0]
-    votes = logits if mix == "logits" else [each.softmax(1) for each in logits]
+    votes = (
+        logits if mix == "logits" else [_completed(each.softmax(1), logits[0].softmax(1)) for each in logits]
+    )
     mean = torch.stack([weight * vote for weight, vote in zip(weights, votes, strict=True)]).sum(0)
     return mean if mix == "logits" else mean.clamp_min(torch.finfo(mean.dtype).tiny).log()
+
+
+def _completed(vote: Tensor, first_vote: Tensor) -> Tensor:
+    """A member that does not know the last classes yet leaves them to the first member, which does."""
+    if vote.shape[1] == first_vote.shape[1]:
+        return vote
+    known, unknown = first_vote[:, : vote.shape[1]], first_vote[:, vote.shape[1] :]
+    return torch.cat([vote * known.sum(1, keepdim=True), unknown], dim=1)

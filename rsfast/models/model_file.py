@@ -8,35 +8,50 @@ import numpy as np
 import torch
 
 from rsfast.data.scaling import Scaling
-from rsfast.models.classifier import Card, Classifier
+from rsfast.models.classifier import Card, Classifier, Lineage
 from rsfast.models.network import Architecture, Network
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.tensor_files import TensorFormat
 
 MODEL_NAME = "model.safetensors"
+HASHES = "hashes/"  # starts the names of the tensors that are not weights
 FORMAT = TensorFormat("model", version=1, if_damaged=f"Give the {MODEL_NAME} of a finished run.")
 
 
 def save_model(model: Classifier, path: Path) -> None:
     card = asdict(model.card)
-    seen = torch.from_numpy(card.pop("seen").view(np.int64))
+    hashes = {"seen": card.pop("seen")}
+    lineage = asdict(model.lineage) if model.lineage else None
+    if lineage:
+        hashes |= lineage.pop("hashes")
     networks = [asdict(network.architecture) for network in model.networks]
-    description = {"card": card, "networks": networks, "weights": model.weights, "mix": model.mix}
-    FORMAT.write(path, model.state_dict() | {"seen": seen}, description)
+    description = {
+        "card": card,
+        "networks": networks,
+        "weights": model.weights,
+        "mix": model.mix,
+        "lineage": lineage,
+    }
+    tensors = {HASHES + name: torch.from_numpy(each.view(np.int64)) for name, each in hashes.items()}
+    FORMAT.write(path, model.state_dict() | tensors, description)
 
 
 def read_model(path: Path) -> Classifier:
     """Open a model file, or the one in a run folder. Needs no network connection and no dataset."""
     tensors, description = FORMAT.read(model_path(path))
+    names = [name for name in tensors if name.startswith(HASHES)]
+    hashes = {name.removeprefix(HASHES): tensors.pop(name).numpy().view(np.uint64) for name in names}
     try:
         fields = _with_tuples(description["card"])
         fields["scaling"] = Scaling(**_with_tuples(fields["scaling"]))
-        card = Card(**fields, seen=tensors.pop("seen").numpy().view(np.uint64))
+        card = Card(**fields, seen=hashes.pop("seen"))
         architectures = [Architecture(**_with_tuples(each)) for each in description["networks"]]
         with torch.random.fork_rng(devices=[]):
             networks = [Network(each, card.size) for each in architectures]
         model = Classifier(card, networks, description["weights"], description["mix"])
         model.load_state_dict(tensors)
+        if description["lineage"]:
+            model.lineage = Lineage(**_with_tuples(description["lineage"]), hashes=hashes)
     except (KeyError, TypeError, RuntimeError) as error:
         raise RsfastError(f"{path} does not hold the model that it describes. {FORMAT.if_damaged}") from error
     return model.eval()

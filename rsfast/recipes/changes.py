@@ -1,50 +1,68 @@
 """The user's changes to a recipe: `--epochs`, `--batch-size` and `--set`."""
 
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 from rsfast.recipes.recipe import RECIPES, Recipe
 from rsfast.runtime.errors import RsfastError
 
 
-def make_recipe(
-    name: str,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    changes: Mapping[str, Any] | None = None,
-) -> Recipe:
-    """The named recipe with the user's changes. A key is a field's name, alone or after its owner's."""
-    if name not in RECIPES:
-        raise RsfastError(f"Unknown recipe '{name}'. Choose from {', '.join(RECIPES)}.")
-    recipe = RECIPES[name]
-    implied: dict[str, Any] = {}
-    if epochs is not None:
-        implied |= {
-            "epochs": epochs,
-            "teacher_epochs": epochs,
-            "closing_epochs": recipe.closing_epochs and epochs,
-        }
-    if batch_size is not None:
-        implied |= {"batch_size": batch_size, "least_steps": 0}
-    paths = [path for path in _paths(recipe) if path != ("name",)]
-    for key, value in (implied | dict(changes or {})).items():
-        tail = tuple(key.replace("-", "_").split("."))
-        if not (path := next((path for path in paths if path[-len(tail) :] == tail), None)):
-            raise RsfastError(
-                f"Unknown setting '{key}'. Choose from {', '.join(path[-1] for path in paths)}."
+@dataclass(frozen=True)
+class Changes:
+    epochs: int | None = None  # of every stage
+    batch_size: int | None = None
+    set: dict[str, Any] = field(default_factory=dict)  # by a field's name, alone or after its owner's
+
+    def apply(self, name: str) -> Recipe:
+        if name not in RECIPES:
+            raise RsfastError(f"Unknown recipe '{name}'. Choose from {', '.join(RECIPES)}.")
+        recipe = RECIPES[name]
+        implied: dict[str, Any] = {}
+        if self.epochs is not None:
+            implied |= dict.fromkeys(
+                ["epochs", "teacher_epochs"] + ["closing_epochs"] * bool(recipe.closing_epochs), self.epochs
             )
-        recipe = _replace_at(recipe, path, _parsed(value))
-    if recipe.head == "zero" and recipe.distillation.loss == "dist" and not recipe.distillation.ramp:
-        raise RsfastError("With head=zero, DIST's first gradient explodes. Set ramp above 0, or head=random.")
-    return recipe
+        if self.batch_size is not None:
+            implied |= {"batch_size": self.batch_size, "least_steps": 0}
+        for key, value in (implied | self.set).items():
+            recipe = _replace_at(recipe, _path_to(key, recipe), _parsed(value))
+        if recipe.head == "zero" and recipe.distillation.loss == "dist" and not recipe.distillation.ramp:
+            raise RsfastError(
+                "With head=zero, DIST's first gradient explodes. Set ramp above 0, or head=random."
+            )
+        return recipe
+
+    def then(self, later: "Changes") -> "Changes":
+        epochs = self.epochs if later.epochs is None else later.epochs
+        batch_size = self.batch_size if later.batch_size is None else later.batch_size
+        # A later --epochs must also outrank an earlier --set epochs.
+        outranked = [name for name in ("epochs", "batch_size") if getattr(later, name) is not None]
+        kept = {key: value for key, value in self.set.items() if key.rpartition(".")[2] not in outranked}
+        return Changes(epochs, batch_size, kept | later.set)
+
+    def only(self, member: str, other: str) -> "Changes":
+        """Those that reach one of two members."""
+        own = {
+            key.removeprefix(f"{member}."): value
+            for key, value in self.set.items()
+            if not key.startswith(f"{other}.")
+        }
+        return replace(self, set=own)
+
+
+def _path_to(key: str, recipe: Recipe) -> tuple[str, ...]:
+    paths = [path for path in _paths(recipe) if path != ("name",)]
+    tail = tuple(key.replace("-", "_").split("."))
+    if found := [path for path in paths if path[-len(tail) :] == tail]:
+        return found[0]
+    raise RsfastError(f"Unknown setting '{key}'. Choose from {', '.join(path[-1] for path in paths)}.")
 
 
 def _paths(settings: Any) -> Iterator[tuple[str, ...]]:
-    for field in fields(settings):
-        value = getattr(settings, field.name)
-        yield from ((field.name, *path) for path in (_paths(value) if is_dataclass(value) else [()]))
+    for name, value in vars(settings).items():
+        yield from ((name, *path) for path in (_paths(value) if is_dataclass(value) else [()]))
 
 
 def _replace_at(settings: Any, path: tuple[str, ...], value: Any) -> Any:

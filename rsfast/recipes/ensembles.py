@@ -1,13 +1,14 @@
 """Weighting the members of an ensemble."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
-from rsfast.inference.metrics import accuracy, log_loss
-from rsfast.models.classifier import Classifier, Mix, combine
+from rsfast.inference.evaluation import frozen_logits
+from rsfast.inference.metrics import accuracy, log_loss, score
+from rsfast.models.classifier import Classifier, Mix, Protocol, combine
 from rsfast.models.model_file import read_model
 from rsfast.recipes.runs import Run
 from rsfast.recipes.scoring import LOGITS, LOGITS_NAME
@@ -29,6 +30,14 @@ class Member:
         logits, _ = LOGITS.read(run.path / LOGITS_NAME)
         return cls(name, read_model(run.model), logits, run.metrics["training_seconds"])
 
+    def report(self, study: Study) -> dict[str, Any]:
+        test = score(self.logits["test"], study.labels("test"), study.data.classes)["test"]
+        return {"test": test, "training_seconds": self.seconds}
+
+    def on_new_validation(self, study: Study) -> "Member":
+        validation = frozen_logits(self.model, study.loader, study.split.validation, study.runtime)
+        return replace(self, logits=self.logits | {"validation": validation})
+
 
 def weights_for(alpha: float, members: int) -> list[float]:
     """The first member takes alpha, and the others share what is left."""
@@ -39,19 +48,19 @@ def mixed_logits(members: Sequence[Member], part: str, alpha: float, mix: Mix) -
     return combine([member.logits[part] for member in members], weights_for(alpha, len(members)), mix)
 
 
-def sweep(study: Study, members: Sequence[Member], alphas: Sequence[float], mix: Mix) -> list[dict[str, Any]]:
-    """Scores on the images that the protocol makes its choices on."""
-    labels = study.labels(study.choosing_part)
-    mixed = {alpha: mixed_logits(members, study.choosing_part, alpha, mix) for alpha in alphas}
+def sweep(
+    study: Study, members: Sequence[Member], alphas: Sequence[float], mix: Mix, part: str
+) -> list[dict[str, Any]]:
+    labels, mixed = study.labels(part), ((alpha, mixed_logits(members, part, alpha, mix)) for alpha in alphas)
     return [
         {"alpha": alpha, "oa": accuracy(each, labels), "loss": log_loss(each, labels)}
-        for alpha, each in mixed.items()
+        for alpha, each in mixed
     ]
 
 
-def best_alpha(study: Study, rows: list[dict[str, Any]]) -> float:
+def best_alpha(rows: list[dict[str, Any]], protocol: Protocol) -> float:
     # A validation set is too small for accuracy to tell weights apart.
-    return min(rows, key=lambda row: -row["oa"] if study.protocol == "paper" else row["loss"])["alpha"]
+    return min(rows, key=lambda row: -row["oa"] if protocol == "paper" else row["loss"])["alpha"]
 
 
 def join(study: Study, members: Sequence[Member], alpha: float, mix: Mix) -> Classifier:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rsfast.inference.metrics import accuracy, score
+from rsfast.inference.metrics import score
 from rsfast.models.model_file import MODEL_NAME, names_a_file, save_model
 from rsfast.models.names import TEACHERS
 from rsfast.recipes.ensembles import SWEEP, Member, best_alpha, join, mixed_logits, sweep
@@ -47,19 +47,19 @@ def distill(
     return train(study, recipe, student, out, teacher)
 
 
-def remember_teachers(study: Study, recipe: Recipe, run: Run) -> None:
+def remember_teachers(study: Study, recipe: str, run: Run) -> None:
     """Offer `run` to later students, whatever their epochs, seed or other settings."""
     path = _taught_list(study, recipe)
     earlier = read_json(path) if path.exists() else []
     write_json(path, list(dict.fromkeys([str(run.path), *earlier])))
 
 
-def _taught_list(study: Study, recipe: Recipe) -> Path:
-    return study.home / "teachers" / f"{digest([study.data_identity(), recipe.name])[:16]}.json"
+def _taught_list(study: Study, recipe: str) -> Path:
+    return study.home / "teachers" / f"{digest([study.data_identity(), recipe])[:16]}.json"
 
 
 def _last_taught(study: Study, recipe: Recipe, teachers: Sequence[str] | None) -> Run | None:
-    path = _taught_list(study, recipe)
+    path = _taught_list(study, recipe.name)
     wanted = study.data_identity()
     if teachers is not None:
         wanted["teachers"] = list(map(model_identity, member_names(teachers)))
@@ -87,8 +87,8 @@ def _teach(study: Study, recipe: Recipe, names: Sequence[str], folder: Path) -> 
         if name not in opened:
             start_model(study, recipe, name)
     members = [opened.get(name) or Member.of(name, train(study, recipe, name)) for name in names]
-    rows = sweep(study, members, SWEEP if len(members) > 1 else [1.0], "logits")
-    alpha = best_alpha(study, rows)
+    rows = sweep(study, members, SWEEP if len(members) > 1 else [1.0], "logits", study.choosing_part)
+    alpha = best_alpha(rows, study.protocol)
     ensemble = join(study, members, alpha, "logits")
     study.record(folder)
     save_model(ensemble, folder / MODEL_NAME)
@@ -97,7 +97,7 @@ def _teach(study: Study, recipe: Recipe, names: Sequence[str], folder: Path) -> 
         "protocol": ensemble.card.protocol,
         "alpha": alpha,
         "sweep": rows,
-        "members": [{"name": each.name, "oa": accuracy(each.logits["test"], labels)} for each in members],
+        "members": [{"name": each.name, **each.report(study)} for each in members],
         "training_seconds": sum(member.seconds for member in members),
         **score(mixed_logits(members, "test", alpha, "logits"), labels, study.data.classes),
     }
@@ -108,7 +108,7 @@ def _open_teacher(study: Study, path: str) -> Member:
     if model.card.classes != study.data.classes:
         differing = sorted({*model.card.classes} ^ {*study.data.classes})
         raise RsfastError(
-            f"{path} and '{study.data.name}' differ in these classes: {', '.join(differing)}. "
+            f"{path} and '{study.data.name}' differ in their classes ({', '.join(differing) or 'the order'}). "
             f"Fit it to this dataset first, with `rsfast train --model {path}`."
         )
     if model.card.scaling != study.scaling:

@@ -34,6 +34,8 @@ class Study:
     loader_kind: str = "native"
     pretrained: bool = True
     home: Path = field(default_factory=files.home)
+    fixed_split: Split | None = None
+    fixed_scaling: Scaling | None = None
 
     def __post_init__(self) -> None:
         if self.protocol not in get_args(Protocol):
@@ -44,11 +46,13 @@ class Study:
     @cached_property
     def split(self) -> Split:
         share = VALIDATION_SHARE[self.protocol]
-        return make_split(self.data, self.train_ratio, self.split_seed, share, self.split_lists)
+        return self.fixed_split or make_split(
+            self.data, self.train_ratio, self.split_seed, share, self.split_lists
+        )
 
     @cached_property
     def scaling(self) -> Scaling:
-        return fit_scaling(self.data, self.split.train)
+        return self.fixed_scaling or fit_scaling(self.data, self.split.train)
 
     @cached_property
     def loader(self) -> Loader:
@@ -61,6 +65,9 @@ class Study:
 
     def labels(self, part: str) -> np.ndarray:
         return self.data.labels[getattr(self.split, part)]
+
+    def hashes(self) -> dict[str, np.ndarray]:
+        return {part: self.data.hashes[indices] for part, indices in vars(self.split).items()}
 
     def card(self) -> Card:
         data, split = self.data, self.split
@@ -113,7 +120,7 @@ class Study:
         return {
             "dataset": self.data.name,
             "content": self.data.content_hash,
-            "split": digest(parts),
+            "split": digest([parts, vars(self.scaling)]),
             "protocol": self.protocol,
         }
 

@@ -1,0 +1,1 @@
+"""The papers' experiments: reading a pipeline, running it over seeds and writing its table."""

@@ -1,0 +1,187 @@
+"""A pipeline on this machine's data and the user's budget."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rsfast.benchmarks import inference
+from rsfast.data.catalogue import CATALOGUE
+from rsfast.data.dataset import Dataset, list_datasets, open_dataset
+from rsfast.experiments.cost import plan, seconds_per_image
+from rsfast.experiments.jobs import Job
+from rsfast.experiments.pipeline import Column, Pipeline, Row
+from rsfast.recipes.changes import Changes
+from rsfast.recipes.runs import digest
+from rsfast.recipes.study import Study
+from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import home, read_json, write_json
+
+
+@dataclass(frozen=True)
+class Experiment:
+    pipeline: Pipeline
+    study_fields: dict[str, Any]  # those that the user gave, and the runtime
+    changes: Changes
+    data: Dataset | None = None
+    seeds: int | None = None
+    row_words: Sequence[str] = ()
+    images: int = inference.TABLE_IMAGES  # to time
+    _studies: dict[tuple[str, int], Study] = field(default_factory=dict)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        rows, words = self.pipeline.rows, [word.lower() for word in self.row_words or [""]]
+        if unmatched := [word for word in words if not any(word in row.name.lower() for row in rows)]:
+            raise RsfastError(
+                f"No row's name contains '{unmatched[0]}'. They are: {'; '.join(row.name for row in rows)}."
+            )
+        return [row for row in rows if any(word in row.name.lower() for word in words)]
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        """The paper's, narrowed to the user's dataset and ratio; or else one column of the user's own."""
+        own, ratio = self.pipeline.columns, self.study_fields.get("train_ratio")
+        if not own[0].data:
+            return own
+        on_data = [each for each in own if self.data is None or each.data == self.data.name]
+        if self.data and not on_data:
+            return [Column(self.data.name, ratio)]
+        at_ratio = [each for each in on_data if ratio in (None, each.train_ratio)]
+        columns = at_ratio or list({each.data: replace(each, train_ratio=ratio) for each in on_data}.values())
+        if self.data is None and (missing := sorted({each.data for each in columns} - {*list_datasets()})):
+            raise RsfastError(
+                f"{self.pipeline.name} needs {', '.join(missing)}. Run `rsfast convert NAME` for each, "
+                "or point it at one dataset with --data."
+            )
+        return columns
+
+    @cached_property
+    def seed_list(self) -> range:
+        first = self.study_fields.get("seed", 0)
+        return range(first, first + (self.seeds or self.pipeline.seeds))
+
+    def plan(self) -> dict[str, Any]:
+        trained = [row for row in self.rows if row.command != "bench"]
+        jobs = (
+            self._job(row, column, seed)
+            for column in self.columns
+            for seed in self.seed_list
+            for row in trained
+        )
+        trainings = plan(training for job in jobs for training in job.trainings())
+        untimed = [
+            row
+            for row in self.rows
+            for seed in self.seed_list
+            if row.command == "bench" and not self._timing(row, seed).exists()
+        ]
+        timing = sum(
+            self.images * seconds_per_image(row.model, inference.SIDE, self.study_fields["runtime"])
+            for row in untimed
+        )
+        return {
+            "trainings": trainings,
+            "timings": len(untimed),
+            "seconds": timing + sum(each["seconds"] for each in trainings),
+        }
+
+    def run(self) -> list[dict[str, Any]]:
+        figures: dict[tuple[str, str], list[float]] = {}
+        for column in self.columns:
+            for seed in self.seed_list:
+                for row in self.rows:
+                    figures.setdefault((row.name, column.name), []).append(self._figure(row, column, seed))
+                self._studies.clear()  # each holds a loader, and that a copy of the data on the GPU
+        return [
+            self._cell(row, column, figures[row.name, column.name])
+            for row in self.rows
+            for column in self.columns
+        ]
+
+    def departures(self) -> list[str]:
+        """Why the figures do not compare with the paper's."""
+        given, changes = self.study_fields, self.changes
+        reasons = {
+            "another dataset or training ratio": any(
+                each not in self.pipeline.columns for each in self.columns
+            ),
+            "a partial or differently converted dataset": any(
+                each.data and not _is_whole(self._dataset(each))
+                for each in self.columns
+                if each in self.pipeline.columns
+            ),
+            "another split": "split_lists" in given or "split_seed" in given,
+            "other epochs": changes.epochs is not None,
+            "other settings": changes.batch_size is not None or bool(changes.set),
+            "random first weights": not given.get("pretrained", True),
+            "the honest protocol": given.get("protocol") == "honest",
+            "fewer seeds": len(self.seed_list) < self.pipeline.seeds,
+            "times scaled up from fewer images": self.images < inference.TABLE_IMAGES,
+        }
+        return [reason for reason, holds in reasons.items() if holds]
+
+    def notes(self) -> list[str]:
+        trains = any(row.command != "bench" for row in self.rows)
+        count = len(self.seed_list)
+        notes = [
+            ("Overall accuracy in per cent; " if trains else "Seconds; ")
+            + (f"mean and sample deviation of {count} runs." if count > 1 else "one run.")
+        ]
+        if trains and self.study_fields.get("protocol", "paper") == "paper":
+            notes.append("Paper protocol: choices are made on the test set.")
+        if reasons := self.departures():
+            notes.append(f"This does not compare with the paper, because of {', '.join(reasons)}.")
+        return notes
+
+    def _dataset(self, column: Column) -> Dataset:
+        return self.data or open_dataset(column.data)
+
+    def _job(self, row: Row, column: Column, seed: int) -> Job:
+        if (column.name, seed) not in self._studies:
+            fields = {"protocol": "paper", "split_seed": seed} | self.study_fields | {"seed": seed}
+            ratio = None if "split_lists" in fields else column.train_ratio
+            self._studies[column.name, seed] = Study(self._dataset(column), **fields | {"train_ratio": ratio})
+        return Job(row, self._studies[column.name, seed], Changes(set=column.set).then(self.changes))
+
+    def _figure(self, row: Row, column: Column, seed: int) -> float:
+        if row.command != "bench":
+            return self._job(row, column, seed).figure()
+        if not (path := self._timing(row, seed)).exists():
+            write_json(path, inference.table_seconds(row.model, self.images, self.study_fields["runtime"]))
+        return read_json(path)
+
+    def _timing(self, row: Row, repeat: int) -> Path:
+        return (
+            home()
+            / "timings"
+            / f"{digest([row.model, repeat, self.images, self.study_fields['runtime'].describe()])[:16]}.json"
+        )
+
+    def _cell(self, row: Row, column: Column, figures: list[float]) -> dict[str, Any]:
+        own = self.pipeline.columns
+        paper = (
+            row.paper[own.index(column)] / (100 if row.unit == "%" else 1)
+            if row.paper and column in own
+            else None
+        )
+        return {
+            "row": row.name,
+            "column": column.name,
+            "unit": row.unit,
+            "mean": statistics.fmean(figures),
+            "deviation": statistics.stdev(figures) if len(figures) > 1 else None,
+            "seeds": len(figures),
+            "figures": figures,
+            "paper": paper,
+        }
+
+
+def _is_whole(data: Dataset) -> bool:
+    if (entry := CATALOGUE.get(data.name)) is None:
+        return True
+    return (
+        len(data) >= entry.images and data.dtype == "uint8" and data.shape[0] == (entry.size or data.shape[0])
+    )

@@ -1,0 +1,120 @@
+"""Two-speed in service: adding new imagery to a model."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rsfast.data.combined import CombinedDataset
+from rsfast.data.dataset import Dataset, open_dataset
+from rsfast.data.sources.listing import PARTS
+from rsfast.data.splits import Split, families
+from rsfast.inference.evaluation import frozen_logits
+from rsfast.inference.metrics import score
+from rsfast.models.classifier import Classifier, Lineage
+from rsfast.models.model_file import MODEL_NAME, read_model, save_model
+from rsfast.recipes.changes import Changes
+from rsfast.recipes.ensembles import Member, mixed_logits
+from rsfast.recipes.runs import Order, Run
+from rsfast.recipes.scoring import held_out_logits
+from rsfast.recipes.single import train
+from rsfast.recipes.start import model_identity
+from rsfast.recipes.study import Study
+from rsfast.recipes.two_speed import FAST, assemble, recipes
+from rsfast.runtime.errors import RsfastError
+
+
+def update(new: Study, changes: Changes, model: Path, major: bool, out: Path | None = None) -> Run:
+    """Retrain on all that `model` has seen and on `new`'s data. The earlier version stays as it is."""
+    old = read_model(model)
+    if old.lineage is None:
+        raise RsfastError(f"{model} is no two-speed model. Make one with `rsfast two-speed`.")
+    changes = Changes(**old.lineage.changes).then(changes)
+    study = _combined_study(new, old, old.lineage)
+    study.check_unseen(old.card, str(model))
+    settings = study.identity() | {
+        "earlier": model_identity(str(model)),
+        "major": major,
+        "changes": asdict(changes),
+    }
+    order = Order.named(study.home, f"update-{new.data.name}", settings, out)
+    return order.fill(partial(_update, study, changes, old, old.lineage, major))
+
+
+def _combined_study(new: Study, old: Classifier, lineage: Lineage) -> Study:
+    earlier = [_open_earlier(name) for name in lineage.datasets if name != new.card().dataset]
+    for each in *earlier, new.data:
+        old.card.check_input(each)
+    # Earlier classes keep their places, so a member that lacks the newest ones lacks only the last outputs.
+    data = CombinedDataset([*earlier, new.data], old.card.classes)
+    if missing := int((~np.isin(lineage.hashes["train"], data.hashes)).sum()):
+        raise RsfastError(
+            f"{missing:,} images that the model trained on are no longer in {', '.join(lineage.datasets)}. "
+            "Convert them again under that name, and the new imagery under another."
+        )
+    # A new image takes the side that the new data's own split gives it, unless it is kin to a known one.
+    # Of several sides the most held out counts, and an image that was ever held out stays so.
+    fresh, known = (
+        _parts(data, hashes) for hashes in (replace(new, protocol="honest").hashes(), lineage.hashes)
+    )
+    family = families(data)
+    known_to_family = np.full(len(data), -1)
+    np.maximum.at(known_to_family, family, known)
+    parts = np.where(
+        known >= 0,
+        known,
+        np.where((fresh >= 0) & (known_to_family[family] >= 0), known_to_family[family], fresh),
+    )
+    split = Split(*(np.flatnonzero(parts == number) for number in range(len(PARTS))))
+    pretrained = new.pretrained and lineage.pretrained
+    return replace(new, data=data, fixed_split=split, fixed_scaling=old.card.scaling, pretrained=pretrained)
+
+
+def _open_earlier(name: str) -> Dataset:
+    try:
+        return open_dataset(name)
+    except RsfastError as error:
+        raise RsfastError(
+            f"An update retrains on all that the model has seen, and needs '{name}' for that. {error}"
+        ) from error
+
+
+def _parts(data: Dataset, hashes: dict[str, np.ndarray]) -> np.ndarray:
+    """Each image's place in PARTS, or -1."""
+    parts = np.full(len(data), -1)
+    for number, name in enumerate(PARTS):
+        parts[np.isin(data.hashes, hashes[name])] = number
+    return parts
+
+
+def _update(
+    study: Study, changes: Changes, old: Classifier, lineage: Lineage, major: bool, folder: Path
+) -> dict[str, Any]:
+    fast_recipe, slow_recipe = recipes(changes)
+    slow = None
+    if major:
+        slow = Member.of(lineage.slow, train(study, slow_recipe, lineage.slow))
+    elif len(old.networks) > 1:
+        kept = Classifier(old.card, old.networks[1:])
+        slow = Member(lineage.slow, kept, held_out_logits(study, kept))
+    fast = Member.of(FAST, train(study, fast_recipe, FAST))
+    successor = replace(lineage, changes=asdict(changes)).next(major, study.card().dataset, study.hashes())
+    ensemble, report = assemble(study, fast, slow, successor)
+    study.record(folder)
+    save_model(ensemble, folder / MODEL_NAME)
+
+    test, labels, classes = study.split.test, study.labels("test"), study.data.classes
+    logits = {
+        "old": frozen_logits(old, study.loader, test, study.runtime),
+        "new": mixed_logits([fast, slow] if slow else [fast], "test", report["weight"], "probabilities"),
+    }
+    earlier = np.isin(study.data.hashes[test], lineage.hashes["test"])
+    groups = {"all": np.ones_like(earlier), "earlier": earlier, "added": ~earlier}
+    comparison = {
+        name: {age: score(each[chosen], labels[chosen], classes)["test"] for age, each in logits.items()}
+        for name, chosen in groups.items()
+        if chosen.any()
+    }
+    return report | {"earlier_version": lineage.name, "comparison": comparison}
