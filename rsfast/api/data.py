@@ -8,7 +8,7 @@ import numpy as np
 
 from rsfast.data.catalogue import CATALOGUE
 from rsfast.data.conversion import DEFAULT_FORMAT, WRITERS, convert_listing
-from rsfast.data.dataset import MANIFEST, Dataset, datasets_folder, open_dataset, source_of
+from rsfast.data.dataset import MANIFEST, SAMPLES, Dataset, datasets_folder, open_dataset, source_of
 from rsfast.data.limits import MAX_SIDE
 from rsfast.data.scaling import sample_values
 from rsfast.data.sources.betons import list_beton
@@ -152,7 +152,7 @@ def _target(asked: str | None, source: Path) -> Path:
             f"'{name}' cannot name a dataset. Give --name one with no slash and no leading dot."
         )
     target = datasets_folder() / name
-    if target.exists() and not (target / MANIFEST).exists():
+    if target.exists() and not any((target / file).exists() for file in (MANIFEST, SAMPLES)):
         raise RsfastError(f"{target} is in the way, and is not a dataset. Move it, or give another --name.")
     if target.exists() and not asked and (earlier := source_of(target)) != str(source):
         raise RsfastError(

@@ -94,7 +94,7 @@ def source_of(path: Path) -> str:
     """What a dataset was made from. It need not be whole, nor of a version that this rsfast reads."""
     try:
         return read_json(path / MANIFEST)["source"]
-    except (ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError):
         return "an unknown source"
 
 

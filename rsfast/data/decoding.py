@@ -6,7 +6,7 @@ import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from rsfast.data.limits import check_image_size
 from rsfast.runtime.errors import RsfastError
@@ -24,11 +24,14 @@ GREY = ("grey",)
 ALPHA = "alpha"
 
 PICTURE_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF")
-TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
+BIG_TIFF_SIGNATURES = (b"II+\0", b"MM\0+")
 JPEG_2000_SIGNATURE = b"\0\0\0\x0cjP  "
 PNG_SIGNATURE = b"\x89PNG"
 PNG_BIT_DEPTH = slice(24, 25)
 PLACEHOLDER_NAME = re.compile(r"((band|layer)[ _]?)?\d*", re.IGNORECASE)  # what GIS tools call unnamed bands
+# By EXIF orientation: whether to mirror, then how many quarter turns anticlockwise.
+CORRECTIONS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
 
 class Decoded(NamedTuple):
@@ -42,6 +45,10 @@ class Decoded(NamedTuple):
 
 def decode(content: bytes) -> Decoded:
     if content.startswith(TIFF_SIGNATURES):
+        image, tags = _decode_raster(content, "GTiff"), Image.Exif()
+        tags.load(content)  # GDAL ignores a TIFF's orientation
+        return _upright(image, tags.get(ExifTags.Base.Orientation))
+    if content.startswith(BIG_TIFF_SIGNATURES):
         return _decode_raster(content, "GTiff")
     if content.startswith(JPEG_2000_SIGNATURE):
         return _decode_raster(content, "JP2OpenJPEG")
@@ -63,21 +70,23 @@ def unnamed_bands(count: int) -> tuple[str, ...]:
     return {1: GREY, 3: RGB}.get(count) or tuple(str(number) for number in range(1, count + 1))
 
 
+def _upright(image: Decoded, orientation: int | None) -> Decoded:
+    if orientation not in CORRECTIONS:
+        return image
+    mirror, turns = CORRECTIONS[orientation]
+    return image._replace(pixels=np.rot90(np.fliplr(image.pixels) if mirror else image.pixels, turns))
+
+
 def _decode_picture(content: bytes) -> Decoded:
     try:
         picture: Image.Image = Image.open(io.BytesIO(content), formats=PICTURE_FORMATS)
         check_image_size(picture.height, picture.width, 4)
-        upright = picture.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        if picture.mode == "RGB" and upright:
-            return (
-                _decode_jpeg(picture, content)
-                if picture.format == "JPEG"
-                else Decoded(np.asarray(picture), RGB)
-            )
+        orientation = picture.getexif().get(ExifTags.Base.Orientation)
+        if picture.format == "JPEG" and picture.mode == "RGB" and orientation not in CORRECTIONS:
+            return _decode_jpeg(picture, content)
         mode, bands = ("RGBA", (*RGB, ALPHA)) if picture.has_transparency_data else ("RGB", RGB)
-        return Decoded(
-            np.asarray(ImageOps.exif_transpose(picture).convert(mode)), bands, named=ALPHA in bands
-        )
+        pixels = np.asarray(picture if picture.mode == mode else picture.convert(mode))
+        return _upright(Decoded(pixels, bands, named=ALPHA in bands), orientation)
     except UnidentifiedImageError as error:
         raise RsfastError("not an image in a format that rsfast reads.") from error
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:

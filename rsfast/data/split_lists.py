@@ -47,6 +47,8 @@ def _find_lists(folder: Path) -> dict[str, Path]:
 
 def _names(file: Path) -> list[tuple[int, str]]:
     lines = read_text(file).splitlines()
+    if not any(map(str.strip, lines)):
+        raise RsfastError(f"{file} names no image. Fill it, or remove it.")
     names = (composed(line.strip()).replace("\\", "/").removeprefix("./") for line in lines)
     return [(number, name) for number, name in enumerate(names, 1) if name]
 

@@ -1,9 +1,9 @@
 """A CSV of paths and labels, as a spreadsheet saves it."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path, PureWindowsPath
 
 from rsfast.data.sources.files import ImageFile, composed, read_text
@@ -12,6 +12,7 @@ from rsfast.runtime.errors import RsfastError
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 DELIMITERS = ",;\t|"
+MOST_TITLE_LINES = 100
 HEADINGS = {  # in order of preference, without case, spaces or punctuation
     "path": ("path", "filepath", "imagepath", "filename", "file", "image"),
     "label": ("label", "class", "classname", "category"),
@@ -47,27 +48,29 @@ def list_table(table: Path) -> Listing:
 
 
 def _rows(table: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows under the header, which is the first line that names a path and a label column."""
-    text = read_text(table)
-    for delimiter in DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            header = next((row for row in reader if {"path", "label"} <= _columns(row).keys()), None)
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise RsfastError(f"{table}, line {reader.line_num}: {error}. Check its quotes.") from error
-        if header:
-            break
-    else:
-        raise RsfastError(f"{table} has no header that names its columns. Start it with the line: path,label")
+    lines = read_text(table).splitlines(keepends=True)
+    start, delimiter = _find_header(table, lines)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        header, *rows = [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise RsfastError(f"{table}, line {start + reader.line_num}: {error}. Check its quotes.") from error
 
-    columns = _columns(header)
+    headings, columns = header[1], _columns(header[1])
     for line, cells in rows:
-        if any(cells[len(header) :]) or any("\n" in cell for cell in cells if cell.count(delimiter) > 1):
+        if any(cells[len(headings) :]):
             raise RsfastError(f"{table}, line {line}: the cells do not fit the header. Check its quotes.")
-        if any(cells) and cells != [cell.strip() for cell in header]:
-            cells += [""] * len(header)
+        if any(cells) and cells != headings:
+            cells += [""] * len(headings)
             yield line, {name: cells[column] for name, column in columns.items()}
+
+
+def _find_header(table: Path, lines: list[str]) -> tuple[int, str]:
+    """The first line that names a path and a label column, and the delimiter that it uses."""
+    for (number, line), delimiter in product(enumerate(lines[:MOST_TITLE_LINES]), DELIMITERS):
+        if {"path", "label"} <= _columns(line.split(delimiter)).keys():
+            return number, delimiter
+    raise RsfastError(f"{table} has no header that names its columns. Start it with the line: path,label")
 
 
 def _columns(row: list[str]) -> dict[str, int]:

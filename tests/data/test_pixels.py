@@ -1,0 +1,199 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageOps
+
+from rsfast.api.data import convert
+from rsfast.data.decoding import RGB, decode
+from rsfast.data.images import find_images, read_images
+from rsfast.data.layout import resize
+from rsfast.runtime.errors import RsfastError
+from tests.data.making import assert_holds, class_folders, noise, raster_folders, save_picture, save_raster
+
+
+def read_like(data, path):
+    (image,) = read_images(find_images([path]), data.shape[:2], data.bands, data.dtype, data.source_bands)
+    return image
+
+
+def test_odd_pictures_among_ordinary_ones(root):
+    expected = class_folders(root, per_class=6)
+    pixels, grey = noise(), noise((8, 8))
+    palette = Image.fromarray(pixels).quantize(16)
+    odd = {
+        "grey": (grey, np.dstack([grey] * 3)),
+        "palette": (palette, np.asarray(palette.convert("RGB"))),
+        "rgba": (np.dstack([pixels, grey]), pixels),
+        "large": (np.full((21, 13, 3), (9, 90, 200), np.uint8), np.full((8, 8, 3), (9, 90, 200), np.uint8)),
+    }
+    for name, (saved, shown) in odd.items():
+        for suffix in (".png", ".tif"):
+            save_picture(root / f"a/{name}{suffix}", saved)
+            expected[f"a/{name}{suffix}"] = shown
+    for suffix in (".jpg", ".tif"):
+        save_picture(root / f"b/cmyk{suffix}", Image.new("CMYK", (8, 8), (0, 255, 255, 0)))
+        expected[f"b/cmyk{suffix}"] = np.full((8, 8, 3), (255, 0, 0), np.uint8)
+    assert_holds(convert(root), expected)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_image_comes_out_as_pillow_shows_it(format, orientation):
+    content, tags = io.BytesIO(), Image.Exif()
+    tags[ExifTags.Base.Orientation] = orientation
+    Image.fromarray(noise((5, 9, 3))).save(content, format, exif=tags)
+    np.testing.assert_array_equal(
+        decode(content.getvalue()).pixels, ImageOps.exif_transpose(Image.open(content))
+    )
+
+
+@pytest.mark.parametrize("options", [{"subsampling": 0}, {"subsampling": 2}, {"progressive": True}])
+def test_jpeg_pixels_are_pillows(options):
+    content = io.BytesIO()
+    Image.fromarray(noise((37, 51, 3))).save(content, "JPEG", **options)
+    np.testing.assert_array_equal(decode(content.getvalue()).pixels, Image.open(content))
+
+
+@pytest.mark.parametrize("format", ["ffcv", "dali"])
+@pytest.mark.parametrize(
+    ("bands", "dtype", "options"),
+    [
+        (3, "uint16", {}),
+        (3, "uint16", {"suffix": ".png"}),
+        (1, "uint16", {"nbits": 12}),
+        (4, "uint8", {}),  # GDAL marks the fourth as alpha
+        (5, "int16", {"bigtiff": "yes"}),
+        (4, "uint16", {"suffix": ".jp2", "driver": "JP2OpenJPEG", "reversible": "yes", "quality": 100}),
+        (2, "float32", {}),
+    ],
+)
+def test_every_band_and_every_bit_is_kept(root, bands, dtype, options, format):
+    pixels = raster_folders(root, bands, dtype, 256 if dtype == "uint8" else 4096, **options)
+    assert_holds(convert(root, format=format), pixels)
+
+
+def test_a_tiffs_transparency_is_not_a_band(root):
+    pixels = {name: noise() for name in ("a/0.tif", "b/0.tif")}
+    for name, image in pixels.items():
+        save_raster(root / name, np.dstack([image, np.full((8, 8), 255, np.uint8)]))
+    assert_holds(convert(root), pixels)
+
+
+def test_bands_are_chosen_by_name_or_number_whatever_their_order_in_a_file(root):
+    names = ("B02", "B03", "B04", "B08")
+    pixels = raster_folders(root, 4, names=names)
+    save_raster(root / "b/0.tif", pixels["b/0.tif"][..., ::-1], names[::-1])
+    data = convert(root, bands="b8, 3,B02")
+    assert data.bands == ("B08", "B04", "B02")
+    assert_holds(data, {name: image[..., [3, 2, 0]] for name, image in pixels.items()})
+
+
+@pytest.mark.parametrize(("bands", "message"), [("5", "no band '5'"), ("0", "no band '0'"), ("1,1", "twice")])
+def test_a_wrong_choice_of_bands_is_refused(root, bands, message):
+    raster_folders(root, 4)
+    with pytest.raises(RsfastError, match=message):
+        convert(root, bands=bands)
+
+
+@pytest.mark.parametrize("bands", [None, "4,3,2,1", "3,1"])
+@pytest.mark.parametrize("size", [None, 5])
+def test_loose_files_are_read_as_convert_stored_them(root, bands, size):
+    raster_folders(root, 4)
+    data = convert(root, bands=bands, size=size)
+    for path, (stored, _) in zip(data.paths, data, strict=True):
+        np.testing.assert_array_equal(read_like(data, root / path), stored, strict=True)
+
+
+def test_a_file_that_does_not_fit_says_what_was_expected_and_found(root, tmp_path):
+    raster_folders(root, 4, "float32", high=1)
+    data = convert(root)
+    misfits = {
+        r"expected 4 bands .* found 3 bands": noise((8, 8, 3), "float32", 1),
+        r"expected 4 bands .* found 13 bands": noise((8, 8, 13), "float32", 1),
+        r"expected float32 values, found uint16 from \d+ to \d+": noise((8, 8, 4), "uint16", 9000),
+    }
+    for message, pixels in misfits.items():
+        save_raster(tmp_path / "tile.tif", pixels)
+        with pytest.raises(RsfastError, match=f"tile.tif: {message}"):
+            raise read_like(data, tmp_path / "tile.tif")
+
+
+def test_transparency_does_not_pass_for_a_fourth_band(root, tmp_path):
+    raster_folders(root, 4, "uint8", 256)
+    save_picture(tmp_path / "tile.png", noise((8, 8, 4)))
+    assert "expected 4 bands" in str(read_like(convert(root), tmp_path / "tile.png"))
+
+
+def test_other_bands_under_other_names_are_not_taken_by_position(root, tmp_path):
+    raster_folders(root, 2, names=("VV", "VH"))
+    save_raster(tmp_path / "tile.tif", noise((8, 6, 2), "uint16"), ("HH", "HV"))
+    assert "found 2 bands (HH, HV)" in str(read_like(convert(root), tmp_path / "tile.tif"))
+
+
+def test_a_deep_image_is_not_cut_to_fit_8_bit_ones(root):
+    class_folders(root)
+    save_raster(root / "a/deep.tif", noise((8, 8, 3), "uint16", 200))
+    with pytest.raises(RsfastError, match=r"deep\.tif: expected uint8 values, found uint16"):
+        convert(root)
+
+
+def test_pages_are_not_taken_for_one_band():
+    content = io.BytesIO()
+    Image.new("L", (8, 8)).save(content, "TIFF", save_all=True, append_images=[Image.new("L", (8, 8))] * 3)
+    with pytest.raises(RsfastError, match="4 pages"):
+        decode(content.getvalue())
+
+
+@pytest.mark.parametrize("missing", [-9999, np.nan])
+def test_missing_values_do_not_bleed_when_resized(missing):
+    pixels = np.full((9, 9, 2), 500, np.float32)
+    pixels[:4] = missing
+    resized = resize(pixels, (4, 4), None if np.isnan(missing) else missing)
+    np.testing.assert_allclose(resized[:, 0, 0], [missing, missing, 500, 500], rtol=1e-6)
+
+
+def test_two_nodata_values_are_refused(root):
+    for name, nodata in (("a/0.tif", 0), ("b/0.tif", -9999)):
+        save_raster(root / name, np.full((4, 4, 2), nodata, np.int16), nodata=nodata)
+    with pytest.raises(RsfastError, match="different nodata values"):
+        convert(root)
+
+
+def test_the_size_is_the_commonest_and_images_keep_their_hash_at_any(root):
+    class_folders(root, per_class=30)
+    class_folders(root, ("0 first",), per_class=40, shape=(12, 12, 3))
+    data, resized = convert(root), convert(root, name="resized", size=5, bands="blue")
+    assert (data.shape, resized.shape) == ((8, 8, 3), (5, 5, 1))
+    assert data.hashes.tolist() == resized.hashes.tolist()
+    assert len(set(data.hashes)) == len(data)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("depth", [8, 16])
+@pytest.mark.parametrize("side", [10_000, 60_000])
+def test_a_huge_image_is_refused_by_its_header(depth, side):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", side, side, depth, 2, 0, 0, 0))
+    with pytest.raises(RsfastError, match="limit"):
+        decode(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT" + zlib.compress(bytes(99))) + chunk(b"IEND"))
+
+
+def test_real_files_of_every_format(real_data):
+    images = {
+        file.name.rpartition("/")[2]: file.decode() for file in find_images([real_data / "image-formats.zip"])
+    }
+
+    def distance(first, second):
+        return np.abs(images[first].pixels.astype(int) - images[second].pixels).mean()
+
+    assert distance("Landscape_1.jpg", "Landscape_6.jpg") < 5
+    assert distance("pil_sample_cmyk.jpg", "pil_sample_rgb.jpg") < 5
+    for deep in ("basn2c16.png", "rgb-3c-16b.tiff"):
+        assert (images[deep].bands, images[deep].pixels.dtype) == (RGB, np.uint16)
+        assert images[deep].pixels.max() > 255
+    assert images["palette-1c-8b.tiff"].bands == images["quad-tile.jpg.tiff"].bands == RGB
