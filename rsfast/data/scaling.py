@@ -13,9 +13,8 @@ PERCENTILES = (0.1, 99.9)  # a few saturated or dead pixels must not flatten all
 SAMPLED_IMAGES = 2000
 SAMPLED_PIXELS = 1_000_000
 
-# Clouds are a few times brighter than a dataset's range and water far darker. Wrong units are off by 10,000.
-MOST_TIMES_LARGER = 30
-MOST_TIMES_SMALLER = 500
+MOST_TIMES_LARGER = 30  # a cloud is a few times brighter than a dataset's range; counts are 10,000 times
+MOST_REFLECTANCE, LEAST_COUNTS = 2, 100  # a ratio would not do here: calm water is that dark to a radar
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,8 @@ def check_scaling(scaling: Scaling, pixels: np.ndarray, name: str) -> None:
     reach = max(map(abs, scaling.low + scaling.high))
     other_depth = eight_bit or pixels.dtype == np.uint8
     other_units = sizes.size and (
-        np.median(sizes) > reach * MOST_TIMES_LARGER or 0 < sizes.max() < reach / MOST_TIMES_SMALLER
+        np.median(sizes) > reach * MOST_TIMES_LARGER
+        or (pixels.dtype.kind == "f" and reach > LEAST_COUNTS and 0 < sizes.max() < MOST_REFLECTANCE)
     )
     if other_depth or other_units:
         raise RsfastError(

@@ -48,7 +48,7 @@ def test_other_units_are_refused(scaling, dtype, high):
         check_scaling(scaling, noise(dtype=dtype, high=high), "tile")
 
 
-@pytest.mark.parametrize("high", [0, 0.01, 1.5], ids=["blank", "water", "cloud"])
+@pytest.mark.parametrize("high", [0, 0.0001, 1.5], ids=["blank", "water", "cloud"])
 @pytest.mark.parametrize("missing", [-9999, np.nan])
 def test_dark_bright_and_mostly_missing_images_pass(high, missing):
     pixels = noise(dtype="float32", high=high)
