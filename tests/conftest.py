@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+import rsfast
+from rsfast.data.generated import write_scenes
+
 settings.register_profile("rsfast", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("rsfast")
 
@@ -25,3 +28,13 @@ def real_data():
     if not os.environ.get("RSFAST_TEST_DATA"):
         pytest.skip("RSFAST_TEST_DATA does not name a folder of real imagery")
     return Path(os.environ["RSFAST_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    return write_scenes(tmp_path_factory.mktemp("sources") / "scenes", classes=3, per_class=30, size=32)
+
+
+@pytest.fixture
+def data(scenes):
+    return rsfast.convert(scenes)

@@ -24,7 +24,7 @@ def batches(
     data: Data = None,
     split: str = "train",
     batch_size: int = 64,
-    augment: str | Chain | None = "auto",
+    augment: str | Chain | None = "slt",
     seed: int = 0,
     epoch: int = 0,
     *,
@@ -35,20 +35,16 @@ def batches(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """One epoch of (NCHW images in 0..1, soft targets), on the device and safe to keep.
 
-    The split is the one that the training commands use. "train" is shuffled, in batches of one size, and by
-    default goes through the "slt" chain. The others come in order, each image once and as it is stored.
+    The split is the one that the training commands use. "train" is shuffled and augmented, in batches of
+    one size. The others come in order, each image once, and are never augmented.
     """
     if split not in SPLITS:
         raise RsfastError(f"Unknown split '{split}'. Choose from {', '.join(SPLITS)}.")
     if batch_size < 1 or epoch < 0:
         raise RsfastError("batch_size must be 1 or more, and epoch 0 or more.")
-    if augment == "auto":
-        augment = "slt" if split == "train" else None
     chain = augment if isinstance(augment, Chain) else CHAINS.get(augment or "none")
     if chain is None:
         raise RsfastError(f"Unknown chain '{augment}'. Choose from {', '.join(CHAINS)}, or give a Chain.")
-    if split != "train" and chain != CHAINS["none"]:
-        raise RsfastError(f"The {split} images are never augmented. Leave `augment` out.")
     study = _study(open_dataset(data), choose_runtime(device), train_ratio, split_seed, loader)
     if split != "train":
         return _in_order(study, getattr(study.split, split), batch_size)

@@ -61,7 +61,10 @@ def _show(result: dict[str, Any]) -> None:
     for each in work["trainings"]:
         if not each["finished"]:
             taught = f" from {','.join(each['teachers'])}" if each["teachers"] else ""
-            name = f"{each['model']}{taught}, {each['epochs']} epochs over {each['images']:,} images of {each['dataset']}"
+            name = (
+                f"{each['model']}{taught}"
+                + ", {epochs} epochs over {images:,} images of {dataset}".format(**each)
+            )
             left.setdefault(name, []).append(each["seconds"])
     for name, seconds in left.items():
         note(f"  {len(seconds)} x {name}: {timedelta(seconds=round(sum(seconds)))}")
@@ -71,6 +74,6 @@ def _show(result: dict[str, Any]) -> None:
         else f"{sum(map(len, left.values()))} of {len(work['trainings'])} trainings"
     )
     note(
-        f"To do: {to_do}, in roughly {timedelta(seconds=round(work['seconds']))} by this device's eager speed."
+        f"To do: {to_do}. At this device's eager speed, roughly {timedelta(seconds=round(work['seconds']))}."
     )
     note(" ".join(result["notes"]))

@@ -17,6 +17,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "latency_ms": ("batch 1, ms", "{:.1f}".format),
     "relative_error": ("logit error", "{:.0e}".format),
     "max_error": ("pixel error", "{:.0e}".format),
+    "loss": ("last loss", "{:.2f}".format),
     "first_call_seconds": ("first call, s", "{:.1f}".format),
 }
 

@@ -18,7 +18,7 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Contender:
-    call: Callable[[], object]
+    call: Callable[[], Any]
     images_per_call: int
     details: Mapping[str, Any] = field(default_factory=dict)  # precision, batch, agreement and the like
     warm_up_calls: int = WARM_UP_CALLS

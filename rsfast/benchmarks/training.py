@@ -48,7 +48,9 @@ def run(
                 timed = compare(
                     f"{name}, {side} px", contenders, images or DEFAULT_IMAGES[runtime.device.type]
                 )
-                rows += [row | size_of(student) for row in timed]
+                size = size_of(student)
+                for row, contender in zip(timed, contenders.values(), strict=True):
+                    rows.append(row | size | {"loss": float(contender.call())})
     return rows
 
 
@@ -73,7 +75,7 @@ def _contenders(
             tuned_steps(study, RECIPE, student, teacher, teacher_precision, True),
             precision,
         )
-    # Last, because its workers go on loading for a moment. That falls on rsfast's next round, not on a peer's.
+    # Last, so that what its workers load after its turn slows rsfast's next round and not a peer's.
     steps["plain"] = plain_steps(study, RECIPE, student, teacher, folder), "fp32"
     return {
         name: Contender(

@@ -141,7 +141,9 @@ class Experiment:
 
     def _job(self, row: Row, column: Column, seed: int) -> Job:
         if (column.name, seed) not in self._studies:
-            fields = {"protocol": "paper", "split_seed": seed} | self.study_fields | {"seed": seed}
+            fields: dict[str, Any] = (
+                {"protocol": "paper", "split_seed": seed} | self.study_fields | {"seed": seed}
+            )
             ratio = None if "split_lists" in fields else column.train_ratio
             self._studies[column.name, seed] = Study(self._dataset(column), **fields | {"train_ratio": ratio})
         return Job(row, self._studies[column.name, seed], Changes(set=column.set).then(self.changes))

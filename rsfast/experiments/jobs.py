@@ -1,7 +1,6 @@
 """One cell of a table for one seed, and the trainings that it rests on."""
 
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 from rsfast.experiments.pipeline import Row
@@ -64,8 +63,11 @@ class Job:
     def figure(self) -> float:
         """Run what is lacking, and return the row's score."""
         run = self._run()
+        found: Any = run.metrics
         try:
-            return float(reduce(_step_into, self.row.score.split("."), run.metrics))
+            for key in self.row.score.split("."):
+                found = found[int(key) if isinstance(found, list) else key]
+            return float(found)
         except (LookupError, TypeError, ValueError):
             raise RsfastError(f"The metrics of {run.path} hold no number at '{self.row.score}'.") from None
 
@@ -91,7 +93,3 @@ class Job:
 
     def _teachers_recipe(self) -> Recipe:
         return (self._own_changes() if self.row.command == "teach" else self.changes).apply(self.row.recipe)
-
-
-def _step_into(content: Any, key: str) -> Any:
-    return content[int(key) if isinstance(content, list) else key]

@@ -57,7 +57,8 @@ def read_pipeline(name_or_path: str, models: list[str] | None = None) -> Pipelin
     path = FOLDER / f"{name_or_path}.toml" if name_or_path in pipeline_names() else Path(name_or_path)
     if not path.is_file():
         raise RsfastError(
-            f"There is no pipeline '{name_or_path}'. Give a TOML file, or one of {', '.join(pipeline_names())}."
+            f"There is no pipeline '{name_or_path}'. Give a TOML file, or one of "
+            f"{', '.join(pipeline_names())}."
         )
     try:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))

@@ -22,7 +22,7 @@ def full_name(model: str) -> str:
     if model in _OWN:
         return model
     name = SHORT_NAMES.get(model, model)
-    base, _, tag = name.partition(".")
+    base = name.partition(".")[0]
     if not timm.is_model(base):
         close = difflib.get_close_matches(base, timm.list_models())
         raise RsfastError(
@@ -30,11 +30,11 @@ def full_name(model: str) -> str:
             "a timm name or the path of an rsfast model file."
             + (f" Similar timm names: {', '.join(close)}." if close else "")
         )
-    if tag and name not in (tagged := timm.list_pretrained(f"{base}.*")):
-        raise RsfastError(
-            f"Unknown model '{model}'. timm has these weights for it: {', '.join(tagged) or 'none'}."
-        )
-    tag = config_of(name).tag or ""
+    try:
+        tag = config_of(name).tag
+    except RuntimeError:
+        tagged = ", ".join(timm.list_pretrained(f"{base}.*")) or "none"
+        raise RsfastError(f"Unknown model '{model}'. timm has these weights for it: {tagged}.") from None
     return f"{base}.{tag}" if tag else base
 
 

@@ -52,9 +52,11 @@ FAST = Recipe(
     Stage(
         epochs=20,
         batch_size=64,
-        learning_rate=1e-3,
-        chain=_GEOMETRY_AND_COLOUR,
+        learning_rate=5e-4,  # twice this suits MobileNetV2, but costs a ViT two points
+        chain=_GEOMETRY_AND_COLOUR,  # in so few epochs the other four units cost more than they give
+        head_rate=2,
         warm_up=0.15,
+        clip_norm=1,
         label_smoothing=0.1,
     ),
     teacher_epochs=20,

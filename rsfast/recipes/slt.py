@@ -108,7 +108,7 @@ def _open_teacher(study: Study, path: str) -> Member:
     if model.card.classes != study.data.classes:
         differing = sorted({*model.card.classes} ^ {*study.data.classes})
         raise RsfastError(
-            f"{path} and '{study.data.name}' differ in their classes ({', '.join(differing) or 'the order'}). "
+            f"{path} and '{study.data.name}' differ in their classes ({', '.join(differing) or 'order'}). "
             f"Fit it to this dataset first, with `rsfast train --model {path}`."
         )
     if model.card.scaling != study.scaling:

@@ -99,7 +99,7 @@ def _two_speed(study: Study, changes: Changes, slow: str, folder: Path) -> dict[
 def assemble(
     study: Study, fast: Member, slow: Member | None, lineage: Lineage
 ) -> tuple[Classifier, dict[str, Any]]:
-    """The ensemble of the members that there are, and how it and they score. Weights are the fast member's."""
+    """The ensemble of the members that there are, and its report. A weight is the fast member's share."""
     members = {"fast": fast, "slow": slow} if slow else {"fast": fast}
     listed = list(members.values())
     report: dict[str, Any] = {"version": lineage.name, "weight": 1.0}

@@ -113,7 +113,9 @@ def _update(
     earlier = np.isin(study.data.hashes[test], lineage.hashes["test"])
     groups = {"all": np.ones_like(earlier), "earlier": earlier, "added": ~earlier}
     comparison = {
-        name: {age: score(each[chosen], labels[chosen], classes)["test"] for age, each in logits.items()}
+        name: {
+            age: score(each[chosen.tolist()], labels[chosen], classes)["test"] for age, each in logits.items()
+        }
         for name, chosen in groups.items()
         if chosen.any()
     }

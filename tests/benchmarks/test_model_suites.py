@@ -1,0 +1,34 @@
+import pytest
+
+import rsfast
+from rsfast.benchmarks import training
+from rsfast.benchmarks.columns import tabulate
+from rsfast.models.names import TEACHERS
+from tests.small import NET, OTHER_NET
+
+
+def test_sizes_are_the_published_ones():
+    rows = rsfast.bench("flops", "b0,b1,r18,mbv2,teacher")["rows"]
+    sizes = [(round(row["parameters"] / 1e6, 1), round(row["macs"] / 1e9, 2)) for row in rows]
+    assert sizes == [(5.3, 0.50), (7.8, 0.74), (11.7, 2.37), (3.5, 0.39), (32.7, 4.52)]
+
+
+def test_inference_contenders_compute_the_same_logits():
+    rows = rsfast.bench("inference", NET, images=4, device="cpu")["rows"]
+    assert {"rsfast", "plain", "tuned fp32"} <= {row["implementation"] for row in rows}
+    for row in rows:
+        assert row["relative_error"] < (1e-4 if row["precision"] == "fp32" else 0.3)
+        assert row["table_seconds"] == pytest.approx(25_200 / row["images_per_second"])
+        assert row["scaled_up"]
+    header, cells = tabulate(rows)
+    assert {len(line) for line in cells} == {len(header)}
+
+
+@pytest.mark.parametrize("suite", ["train", "distill"])
+def test_training_contenders_do_the_same_work(suite, monkeypatch):
+    monkeypatch.setitem(TEACHERS, "teacher", (NET, OTHER_NET))
+    monkeypatch.setattr(training, "PER_CLASS", 10)
+    rows = rsfast.bench(suite, NET, images=64, device="cpu")["rows"]
+    assert [row["implementation"] for row in rows] == ["rsfast", "tuned", "plain"]
+    assert {row["images"] for row in rows} == {320}
+    assert [row["loss"] for row in rows] == pytest.approx([rows[0]["loss"]] * 3, rel=0.2)

@@ -1,0 +1,84 @@
+import math
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from rsfast.benchmarks.subjects import random_images, subject
+from rsfast.inference import frozen
+from rsfast.inference.folding import fold_batch_norms
+from rsfast.inference.frozen import Frozen, freeze, freeze_at_least_precision, freeze_for_scoring
+from rsfast.models.classifier import Classifier
+from rsfast.runtime.device import choose_runtime
+from tests.small import NET, OTHER_NET
+
+
+def batch_norms(model):
+    return sum(isinstance(each, nn.BatchNorm2d) for each in model.modules())
+
+
+def error(found, expected):
+    return (found.cpu() - expected).abs().max() / expected.abs().max()
+
+
+@pytest.mark.parametrize("name", ["b1", "mbv2", "r18", "googlenet"])
+def test_folding_removes_every_batch_norm_and_keeps_the_logits(name):
+    model = subject(name, 64, classes=5)
+    folded, images = fold_batch_norms(model, random_images(model.card, 2)), random_images(model.card, 3)
+    assert batch_norms(model) > batch_norms(folded) == 0
+    assert error(folded(images), model(images)) < 1e-3
+
+
+def test_a_convolution_with_a_second_reader_is_left_alone():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.convolution, self.norm = nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)
+            self.norm.running_var.fill_(9)
+
+        def forward(self, images):
+            features = self.convolution(images)
+            return self.norm(features) + features
+
+    model, images = Branching().eval(), torch.rand(2, 3, 4, 4)
+    torch.testing.assert_close(fold_batch_norms(model, images)(images), model(images))
+
+
+@pytest.mark.parametrize(
+    ("names", "mix"), [([NET, OTHER_NET], "logits"), (["hscnn", "test_vit"], "probabilities")]
+)
+def test_openvino_gives_pytorchs_logits_for_any_batch(names, mix):
+    members = [subject(name, 48, classes=5) for name in names]
+    model = Classifier(members[0].card, [each.networks[0] for each in members], [0.3, 0.7], mix).eval()
+    engine = freeze(model, choose_runtime("cpu"), (7, 48, 48), images=math.inf)
+    assert engine.engine == "openvino"
+    for count in 7, 1, 20:
+        images = random_images(model.card, count)
+        assert error(engine(images), model(images)) < 1e-4
+    assert sys.modules["openvino_telemetry"] is None
+
+
+@pytest.mark.parametrize(("flipped", "precision"), [(1, "bf16"), (2, "fp32")])
+def test_bf16_is_used_only_where_its_labels_agree(monkeypatch, flipped, precision):
+    def fake(model, runtime, shape, images, precision="fp32"):
+        logits = torch.tensor([[1.0, 0.0]]).repeat(300, 1)
+        logits[: flipped * (precision == "bf16"), 1] = 2
+        return Frozen(lambda _: logits, "fake", precision)
+
+    monkeypatch.setattr(frozen, "freeze", fake)
+    monkeypatch.setattr(frozen, "has_bf16", lambda _: True)
+    chosen = freeze_at_least_precision(
+        None, choose_runtime("cpu"), (300, 1, 1), 0, [torch.zeros(300, 1, 1, 1)]
+    )
+    assert chosen.precision == precision
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("images", [0, math.inf])
+def test_replayed_inference_keeps_each_batchs_own_logits(images):
+    model, runtime = subject(NET, 64, classes=5), choose_runtime("cuda")
+    engine = freeze_for_scoring(model, runtime, 4, images)
+    batches = random_images(model.card, 32).split(4)
+    found = torch.cat([engine(batch.to(runtime.device)) for batch in batches])
+    assert error(found, model(torch.cat(batches))) < 0.01

@@ -1,0 +1,79 @@
+import csv
+import shutil
+
+import pytest
+import torch
+
+import rsfast
+from rsfast import RsfastError
+from rsfast.data.generated import write_scenes
+from rsfast.inference.predictor import UnreadableImagesError
+from rsfast.models.network import Network
+from rsfast.runtime.files import read_json
+from tests.small import NET, QUICK
+
+
+@pytest.fixture
+def run(scenes):
+    return rsfast.train(rsfast.convert(scenes, size=24), model=NET, **QUICK | {"epochs": 5})
+
+
+def test_a_file_gives_one_tensor_in_evaluation_and_prediction(run, scenes, monkeypatch):
+    inputs, forward = [], Network.forward
+    monkeypatch.setattr(
+        Network, "forward", lambda network, images: inputs.append(images) or forward(network, images)
+    )
+    evaluation = rsfast.evaluate(run.model, device="cpu")
+    evaluated = inputs[-1]
+    paths = read_json(run.path / "split.json")["test"]
+    predictions = rsfast.predict(run.model, [scenes / path for path in paths], device="cpu")
+    assert evaluated.shape == (18, 3, 24, 24)
+    assert torch.equal(inputs[-1], evaluated)
+    right = [path.startswith(each["label"]) for path, each in zip(paths, predictions, strict=True)]
+    assert sum(right) / len(right) == evaluation["test"]["oa"]
+
+
+def test_the_model_file_is_all_that_prediction_needs(run, scenes, home, tmp_path):
+    model = shutil.copy(run.model, tmp_path / "mine.safetensors")
+    shutil.rmtree(home)
+    archive = shutil.make_archive(tmp_path / "lakes", "zip", scenes / "lake")
+    from_folder, from_zip = (
+        rsfast.load_model(model).predict(each, top=9) for each in (scenes / "lake", archive)
+    )
+    assert len(from_folder) == 30
+    assert [each["top"] for each in from_folder] == [each["top"] for each in from_zip]
+    confidences = [guess["confidence"] for guess in from_folder[0]["top"]]
+    assert confidences == sorted(confidences, reverse=True)
+    assert sum(confidences) == pytest.approx(1)
+
+
+def test_an_unreadable_file_costs_no_other_result_and_names_stay_text(run, scenes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(next(scenes.rglob("*.png")), "=1+1.png")
+    (tmp_path / "broken.png").write_bytes(b"no picture")
+    with pytest.raises(UnreadableImagesError, match=r"broken\.png") as raised:
+        rsfast.predict(run.model, ["broken.png", "=1+1.png"], top=2, out="labels.csv")
+    with (tmp_path / "labels.csv").open() as file:
+        (row,) = csv.DictReader(file)
+    assert list(row) == ["path", "label", "confidence", "label_2", "confidence_2"]
+    assert (row["path"], row["label"]) == ("'=1+1.png", raised.value.predictions[0]["label"])
+
+
+def test_evaluation_matches_classes_by_name_and_leaves_out_what_was_seen(run, scenes, tmp_path):
+    shutil.copytree(scenes, tmp_path / "fewer", ignore=shutil.ignore_patterns("fields"))
+    evaluation = rsfast.evaluate(run.model, rsfast.convert(tmp_path / "fewer", size=24), device="cpu")
+    assert evaluation["confusion"] == [[0, 0, 0], *run.metrics["confusion"][1:]]
+
+
+@pytest.mark.parametrize(
+    ("classes", "options", "message"),
+    [
+        (4, {"size": 24}, "does not know these classes.*town"),
+        (3, {}, "takes 24x24 px.*--size"),
+        (3, {"size": 24, "bands": "1,2"}, "red, green, blue"),
+    ],
+)
+def test_evaluation_refuses_data_of_another_kind(run, tmp_path, classes, options, message):
+    other = rsfast.convert(write_scenes(tmp_path / "other", classes, per_class=2, size=32, seed=1), **options)
+    with pytest.raises(RsfastError, match=message):
+        rsfast.evaluate(run.model, other)

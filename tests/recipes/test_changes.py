@@ -1,0 +1,59 @@
+import pytest
+
+from rsfast import Chain, RsfastError
+from rsfast.recipes.changes import Changes
+
+
+def test_slt_has_the_papers_settings():
+    recipe = Changes().apply("slt")
+    (stage,) = recipe.stages(6300)
+    assert (stage.epochs, stage.batch_size, stage.learning_rate, stage.weight_decay) == (1200, 64, 2e-4, 1e-6)
+    assert stage.chain == Chain(gate="gaussian", per_image=False)
+    assert recipe.for_teachers().stage.epochs == 300
+
+
+def test_epochs_reach_every_stage_that_there_is():
+    assert [stage.epochs for stage in Changes(epochs=7).apply("fst").stages(100)] == [7, 7]
+    assert [stage.epochs for stage in Changes(epochs=7).apply("slt").for_teachers().stages(100)] == [7]
+
+
+def test_text_becomes_values_at_any_depth():
+    given = {
+        "learning-rate": "1e-4",
+        "chain.blur_sigma": "0.5,1",
+        "loss": "kl",
+        "per_image": "False",
+        "temperature": "4",
+    }
+    recipe = Changes(set=given).apply("fast")
+    assert (recipe.stage.learning_rate, recipe.stage.chain.blur_sigma, recipe.stage.chain.per_image) == (
+        1e-4,
+        (0.5, 1),
+        False,
+    )
+    assert (recipe.distillation.loss, repr(recipe.distillation.temperature)) == ("kl", "4.0")
+
+
+def test_the_two_speed_batch_shrinks_on_small_data_unless_it_was_given():
+    sizes = [Changes().apply("hscnn").stages(images)[0].batch_size for images in (317_129, 2500, 10)]
+    assert sizes == [256, 64, 16]
+    assert Changes(batch_size=256).apply("hscnn").stages(2500)[0].batch_size == 256
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (Changes(set={"lr": 1}), "Unknown setting 'lr'.*learning_rate"),
+        (Changes(epochs=0), "epochs must be a whole number of at least 1"),
+        (Changes(batch_size=1), "batch_size must be a whole number of at least 2"),
+        (Changes(set={"epochs": "2.5"}), "whole number"),
+        (Changes(set={"learning_rate": "nan"}), "learning_rate must be a number"),
+        (Changes(set={"warm_up": "true"}), "warm_up must be a number from 0 to 1"),
+        (Changes(set={"loss": "mse"}), "dist or kl"),
+        (Changes(set={"blur": 2}), "chain.blur"),
+        (Changes(set={"ramp": 0}), "gradient explodes"),
+    ],
+)
+def test_bad_settings_are_named(changes, message):
+    with pytest.raises(RsfastError, match=message):
+        changes.apply("fast")

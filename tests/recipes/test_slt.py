@@ -1,0 +1,100 @@
+import pytest
+import torch
+
+import rsfast
+from rsfast import RsfastError
+from rsfast.models.model_file import read_model
+from rsfast.recipes.slt import member_names
+from rsfast.training.step import Step
+from tests.small import NET, OTHER_NET, QUICK, same_weights
+
+TEACHERS = [OTHER_NET, NET, "hscnn"]
+
+
+def trained(home):
+    return sorted(path.name for path in home.glob("runs/train-*"))
+
+
+def test_the_papers_teachers():
+    assert member_names(None) == ["b3", "b0", "r18", "mbv2"]
+    assert member_names(["heavy"]) == ["b3", "b1", "r50", "mbv2"]
+
+
+@pytest.mark.parametrize("protocol", ["honest", "paper"])
+def test_the_ensemble_is_equation_3_at_the_protocols_alpha(data, protocol):
+    run = rsfast.teach(teachers=TEACHERS, protocol=protocol, **QUICK | {"epochs": 3})
+    alpha, sweep = run.metrics["alpha"], {row["alpha"]: row for row in run.metrics["sweep"]}
+    assert list(sweep) == [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
+    if protocol == "paper":
+        assert run.test["oa"] == sweep[alpha]["oa"] == max(row["oa"] for row in sweep.values())
+    else:
+        assert sweep[alpha]["loss"] == min(row["loss"] for row in sweep.values())
+    model, images = read_model(run.model), torch.rand(2, 3, 32, 32)
+    first, *others = (network(images) for network in model.networks)
+    torch.testing.assert_close(model(images), alpha * first + (1 - alpha) / 2 * sum(others))
+    evaluation = rsfast.evaluate(run.model, device="cpu")
+    assert (evaluation["test"], evaluation["protocol"]) == (run.test, protocol)
+
+
+def test_distill_trains_the_teachers_that_it_lacks_and_no_others(data, home):
+    rsfast.train(model=NET, **QUICK)
+    run = rsfast.distill(student=NET, teachers=TEACHERS, **QUICK)
+    assert len(trained(home)) == 3
+    assert run.summary()["teacher"]["test"]["samples"] == run.test["samples"]
+    other = rsfast.distill(student=NET, teachers=TEACHERS, set={"loss": "kl"}, **QUICK)
+    assert len(trained(home)) == 3
+    assert not same_weights(run.model, other.model)
+    assert not same_weights(run.model, rsfast.train(model=NET, **QUICK).model)
+    # Teachers that were only a short trial's by-product do not serve a longer run.
+    rsfast.distill(student=NET, teachers=TEACHERS, **QUICK | {"epochs": 2})
+    assert len(trained(home)) == 6
+
+
+def test_distill_uses_what_teach_last_made_and_says_so(data, home, capsys):
+    first = rsfast.teach(teachers=TEACHERS[:2], **QUICK)
+    last = rsfast.teach(teachers=TEACHERS[1:], **QUICK)
+
+    def teacher_of(**options):
+        return rsfast.distill(student=NET, **QUICK | options).metrics["teacher"]["run"]
+
+    assert teacher_of(epochs=2, seed=3) == str(last.path)
+    assert "teachers that `teach` last made" in capsys.readouterr().err
+    assert teacher_of(epochs=2, teachers=TEACHERS[:2]) == str(first.path)
+    assert len(trained(home)) == 3
+    for other in {"split_seed": 1}, {"recipe": "slt"}:
+        assert teacher_of(teachers=TEACHERS[1:], **other) != str(last.path)
+
+
+def test_teacher_and_student_see_the_same_batch(data, monkeypatch):
+    teacher, seen, initialise = rsfast.teach(teachers=NET, **QUICK), [], Step.__init__
+
+    def watched(step, network, feed, stage, runtime, teaching):
+        network.register_forward_pre_hook(
+            lambda module, inputs: seen.append(inputs[0]) if module.training else None
+        )
+        forward = teaching.teacher.forward
+        object.__setattr__(teaching.teacher, "forward", lambda images: seen.append(images) or forward(images))
+        initialise(step, network, feed, stage, runtime, teaching)
+
+    monkeypatch.setattr(Step, "__init__", watched)
+    rsfast.distill(student=NET, teachers=[teacher.model], recipe="slt", **QUICK)
+    assert len(seen) == 10
+    assert all(map(torch.equal, seen[::2], seen[1::2]))
+
+
+def test_an_fst_model_teaches_but_not_across_splits(data):
+    teacher = rsfast.train(model=NET, recipe="fst", **QUICK)
+    run = rsfast.distill(student=OTHER_NET, teachers=[teacher.model], recipe="fst", **QUICK)
+    assert run.metrics["teacher"]["test"] == teacher.test
+    with pytest.raises(RsfastError, match=r"has seen \d+ of this run's test images"):
+        rsfast.distill(student=NET, teachers=[teacher.model], split_seed=1, **QUICK)
+
+
+@pytest.mark.parametrize(
+    "models",
+    [{"student": "b11", "teachers": NET}, {"student": NET, "teachers": [NET, "missing.safetensors"]}],
+)
+def test_a_bad_model_fails_before_anything_trains(data, home, models):
+    with pytest.raises(RsfastError, match=r"Unknown model|no model file"):
+        rsfast.distill(**models, **QUICK)
+    assert not list(home.glob("runs/*"))

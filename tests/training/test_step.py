@@ -1,0 +1,139 @@
+import copy
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from rsfast.augment import augmenter
+from rsfast.augment.chain import CHAINS
+from rsfast.benchmarks.subjects import subject
+from rsfast.inference.frozen import freeze
+from rsfast.recipes.recipe import FAST
+from rsfast.recipes.start import start_model
+from rsfast.recipes.study import Study
+from rsfast.runtime.device import Runtime, choose_runtime
+from rsfast.training import step as step_module
+from rsfast.training.objectives import Teaching
+from rsfast.training.step import Step, learning_rate
+from tests.small import NET, OTHER_NET
+
+STAGE = replace(
+    FAST.stage, epochs=3, batch_size=16, chain=CHAINS["uniform"], balance="weights", dense_penalty=1e-4
+)
+
+
+def make_step(data, runtime, stage=STAGE):
+    study = Study(data, runtime, pretrained=False)
+    teacher = freeze(subject(OTHER_NET, 32, classes=3), runtime, (16, 32, 32), images=0)
+    network = start_model(study, FAST, NET).networks[0]
+    return Step(network, study.feed(stage), stage, runtime, Teaching(teacher, FAST.distillation))
+
+
+def losses(step):
+    return torch.tensor([loss.item() for epoch in range(step.stage.epochs) for loss in step.epoch(epoch)])
+
+
+class Recorded:
+    """A CUDA graph's terms on a CPU: the third call is recorded, and only its tensor operations run again.
+
+    Recording fails if a value is read back to the host.
+    """
+
+    def __init__(self, function):
+        self.function, self.calls = function, 0
+
+    def __call__(self, *inputs):
+        self.calls += 1
+        if self.calls != 3:
+            return self.function(*inputs)
+        results = []
+
+        def noting_the_result(*inputs, function=self.function):
+            results.append(function(*inputs))
+            return results[0]
+
+        self.function = torch.no_grad()(make_fx(noting_the_result)(*inputs))
+        return results[0]
+
+
+@pytest.fixture
+def recorded_step(data, monkeypatch):
+    monkeypatch.setattr(augmenter, "fastest_route", lambda _: "reference")  # numba cannot be recorded
+    step = make_step(data, Runtime(torch.device("cpu")))
+    step._call = Recorded(step._update)
+    return step
+
+
+def test_a_recorded_step_goes_on_like_the_eager_one(data, recorded_step):
+    eager = make_step(data, recorded_step.runtime)
+    torch.testing.assert_close(losses(recorded_step), losses(eager), rtol=0, atol=1e-6)
+    torch.testing.assert_close(
+        recorded_step.network.state_dict(), eager.network.state_dict(), rtol=0, atol=1e-6
+    )
+
+
+def test_recording_notices_a_value_read_back(recorded_step, monkeypatch):
+    monkeypatch.setattr(step_module, "distillation_loss", lambda loss, *_: loss if loss > 0 else -loss)
+    with pytest.raises(RuntimeError, match="_local_scalar_dense"):
+        losses(recorded_step)
+
+
+def test_the_step_compiles_whole(data, monkeypatch):
+    """Dynamo and AOTAutograd as on a GPU; only Inductor's code generation is left out."""
+    compile = torch.compile
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda function, **options: compile(function, backend="aot_eager", fullgraph=True, **options),
+    )
+    runtime = Runtime(torch.device("cpu"))
+    compiled = losses(make_step(data, replace(runtime, compile=True)))
+    torch.testing.assert_close(compiled, losses(make_step(data, runtime)), rtol=0.01, atol=0)
+
+
+def test_gradients_stay_bounded_from_a_zero_classifier(data):
+    step = make_step(data, Runtime(torch.device("cpu")), replace(STAGE, clip_norm=0, epochs=20))
+    for epoch in range(3):
+        for _ in step.epoch(epoch):
+            assert torch.nn.utils.get_total_norm([each.grad for each in step.network.parameters()]) < 500
+
+
+def test_the_rate_warms_up_and_falls_by_a_cosine():
+    stage = replace(STAGE, learning_rate=1, warm_up=0.2)
+    rates = [learning_rate(stage, step, 10) for step in range(10)]
+    assert rates[:3] == [0.5, 1, 1]
+    assert rates[6] == pytest.approx(0.5)
+    assert rates[9] == pytest.approx((1 + math.cos(math.pi * 7 / 8)) / 2)
+    assert learning_rate(replace(stage, decay="constant"), 9, 10) == 1
+
+
+def test_class_weights_even_out_the_classes(data):
+    step = make_step(data, Runtime(torch.device("cpu")))
+    step.feed = copy.copy(step.feed)
+    step.feed.class_counts = [30, 10, 0]
+    assert step._inverse_frequencies().tolist() == pytest.approx([2 / 3, 2, 1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "compiled", "tolerance"), [("fp32", False, 0.005), ("bf16", True, 0.05)]
+)
+def test_the_graphed_step_matches_the_eager_one(data, precision, compiled, tolerance):
+    eager = Runtime(choose_runtime("cuda").device, precision)
+    graphed = make_step(data, replace(eager, compile=compiled, graphs=True))
+    torch.testing.assert_close(losses(graphed), losses(make_step(data, eager)), rtol=tolerance, atol=0)
+
+
+@pytest.mark.gpu
+def test_steps_on_a_gpu_never_wait_for_it(data):
+    step = make_step(data, choose_runtime("cuda"))
+    losses(step)
+    epoch = step.epoch(0)
+    next(epoch)  # which uploads the epoch's tables
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert len(list(epoch)) == step.feed.steps - 1
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
