@@ -30,6 +30,7 @@ JPEG_2000_SIGNATURE = b"\0\0\0\x0cjP  "
 PNG_SIGNATURE = b"\x89PNG"
 PNG_BIT_DEPTH = slice(24, 25)
 PLACEHOLDER_NAME = re.compile(r"((band|layer)[ _]?)?\d*", re.IGNORECASE)  # what GIS tools call unnamed bands
+DAMAGED_JPEG = re.compile("premature end|bad Huffman|instead of RST")  # in libjpeg's words
 # By EXIF orientation: whether to mirror, then how many quarter turns anticlockwise.
 CORRECTIONS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
@@ -98,7 +99,9 @@ def _decode_jpeg(picture: Image.Image, content: bytes) -> Decoded:
         return Decoded(np.asarray(picture), RGB, jpeg=content)
     try:
         return Decoded(simplejpeg.decode_jpeg(content), RGB, jpeg=content)
-    except ValueError:  # it refuses any irregular file, which Pillow then judges
+    except ValueError as error:  # it refuses any irregular file; Pillow would fill a damaged one with grey
+        if DAMAGED_JPEG.search(str(error)):
+            raise
         return Decoded(np.asarray(picture), RGB)
 
 

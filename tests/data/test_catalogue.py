@@ -3,7 +3,6 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 
@@ -83,6 +82,7 @@ def test_eurosats_b8a_is_its_last_band(root):
 @pytest.fixture
 def patches(root):
     """So2Sat's files. Returns each array over all three, in their order."""
+    h5py = pytest.importorskip("h5py")
     root.mkdir()
     arrays = {
         "sen1": noise((30, 32, 32, 8), "float64", 2) - 1,

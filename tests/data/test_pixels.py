@@ -140,6 +140,14 @@ def test_a_deep_image_is_not_cut_to_fit_8_bit_ones(root):
         convert(root)
 
 
+def test_a_jpeg_that_lost_its_middle_is_refused():
+    pytest.importorskip("simplejpeg")
+    content = io.BytesIO()
+    Image.fromarray(noise((64, 64, 3))).save(content, "JPEG")
+    with pytest.raises(RsfastError, match="cannot be decoded"):
+        decode(content.getvalue()[:1000] + content.getvalue()[-100:])
+
+
 def test_pages_are_not_taken_for_one_band():
     content = io.BytesIO()
     Image.new("L", (8, 8)).save(content, "TIFF", save_all=True, append_images=[Image.new("L", (8, 8))] * 3)

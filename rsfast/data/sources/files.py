@@ -28,6 +28,7 @@ READ_ERRORS = (
     OSError,
     EOFError,
     RuntimeError,
+    UnicodeDecodeError,
     zlib.error,
     lzma.LZMAError,
     zipfile.BadZipFile,
@@ -67,7 +68,7 @@ def list_images(source: Path) -> list[ImageFile]:
     except UnicodeDecodeError as error:
         raise RsfastError(f"The names in {source} are not UTF-8. Unpack it and give the folder.") from error
     except READ_ERRORS as error:
-        raise RsfastError(f"Cannot read {source} ({error}). Check that it is whole and readable.") from error
+        raise RsfastError(f"Cannot read {source} ({error}). Check that it is whole, or unpack it.") from error
     if not found:
         raise RsfastError(f"No images in {source}. Expected files ending in {', '.join(IMAGE_SUFFIXES)}.")
     return sorted((ImageFile(composed(name), read) for name, read in found), key=lambda file: file.name)
