@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Any
 
-from rsfast.api.training import model_list
+from rsfast.api.training import Data, model_list
 from rsfast.benchmarks import augment, convert, inference, loader, training
 from rsfast.benchmarks.measure import Row
+from rsfast.data.dataset import open_dataset
 from rsfast.runtime.device import choose_runtime
 from rsfast.runtime.errors import RsfastError
 
@@ -17,16 +18,20 @@ def bench(
     images: int | None = None,
     device: str | None = None,
     full: bool = False,
+    data: Data = None,
 ) -> dict[str, Any]:
     """Time about `images` images for each contender. `full` adds subjects, and slowly compiled peers."""
     names, runtime = model_list(models), choose_runtime(device)
+    if data is not None and suite not in ("train", "distill"):
+        raise RsfastError("--data goes with `bench train` and `bench distill` only.")
+    dataset = None if data is None else open_dataset(data)
     suites: dict[str, Callable[[], list[Row]]] = {
         "inference": lambda: inference.run(names, images, runtime, full),
         "flops": lambda: inference.count(names),
         "augment": lambda: augment.run(images, runtime.device, full),
         "loader": lambda: loader.run(images, runtime.device),
-        "train": lambda: training.run(names, images, runtime, full, distill=False),
-        "distill": lambda: training.run(names, images, runtime, full, distill=True),
+        "train": lambda: training.run(names, images, runtime, full, dataset, distill=False),
+        "distill": lambda: training.run(names, images, runtime, full, dataset, distill=True),
         "convert": lambda: convert.run(images, runtime.device),
     }
     if suite not in suites:

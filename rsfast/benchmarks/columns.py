@@ -18,6 +18,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "relative_error": ("logit error", "{:.0e}".format),
     "max_error": ("pixel error", "{:.0e}".format),
     "loss": ("last loss", "{:.2f}".format),
+    "oa": ("OA %", lambda share: f"{100 * share:.1f}"),
+    "peak_memory_mb": ("peak memory, MB", "{:,.0f}".format),
     "first_call_seconds": ("first call, s", "{:.1f}".format),
 }
 

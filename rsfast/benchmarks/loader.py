@@ -3,7 +3,6 @@
 Training reads the native loader's pixels where they lie. Here they are copied out, as the peers' are.
 """
 
-import math
 import tempfile
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -71,10 +70,7 @@ def _ours(loader: Loader, stored: int) -> Epoch:
 
     def epoch() -> None:
         for batch in loader.batches(epoch_order(np.arange(stored), BATCH, (0,), next(epochs))):
-            if batch.buffer.is_cuda:
-                batch.gather()
-            else:  # copies whole images, where `gather` goes value by value
-                batch.buffer.unfold(0, math.prod(batch.shape), 1).index_select(0, batch.offsets)
+            batch.gather()
 
     return epoch
 

@@ -1,6 +1,5 @@
 """The same training step from stock parts: as the papers ran it, and as an expert would tune it."""
 
-import copy
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from itertools import count
@@ -8,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision.datasets import ImageFolder
 
@@ -19,7 +18,7 @@ from rsfast.models.classifier import Classifier
 from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import Precision, Runtime
-from rsfast.training.objectives import distillation_loss
+from rsfast.training.objectives import distillation_loss, supervised_loss
 
 Batches = Iterator[tuple[Tensor, Tensor]]
 
@@ -27,15 +26,15 @@ Batches = Iterator[tuple[Tensor, Tensor]]
 def plain_steps(
     study: Study, recipe: Recipe, student: Classifier, teacher: Classifier | None, folder: Path
 ) -> Iterator[Tensor]:
-    """ImageFolder, PIL transforms in a DataLoader, eager fp32."""
+    """ImageFolder on JPEG files, which are written to `folder`; PIL transforms in a DataLoader; eager fp32."""
     device = study.runtime.device
-    batches = _loaded(
-        ImageFolder(folder, peer_chains.pil_chain(recipe.stage.chain)),
-        recipe,
-        torch.get_num_threads(),
-        device,
-    )
-    model = copy.deepcopy(student).to(device)
+    for index in study.split.train:
+        image, label = study.data[index]
+        (folder / f"{label:05}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{label:05}" / f"{index}.jpg", quality=95)
+    files = ImageFolder(folder, peer_chains.pil_chain(recipe.stage.chain))
+    batches = _loaded(files, recipe, torch.get_num_threads(), device)
+    model = student.to(device)
     optimizer = torch.optim.AdamW(
         model.parameters(), recipe.stage.learning_rate, weight_decay=recipe.stage.weight_decay
     )
@@ -53,7 +52,7 @@ def tuned_steps(
 ) -> Iterator[Tensor]:
     """Images in memory, channels_last, fused AdamW, and bf16 wherever it helps."""
     runtime, device = study.runtime.for_training(student), study.runtime.device
-    model = copy.deepcopy(student).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = student.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if compiled:
         model.compile(dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
     optimizer = torch.optim.AdamW(
@@ -84,7 +83,7 @@ def _steps(
         teacher_logits = teacher(images) if teacher else None
         with runtime.autocast():
             logits = model(images)
-        loss = functional.cross_entropy(logits, targets, label_smoothing=recipe.stage.label_smoothing)
+        loss = supervised_loss(logits, targets, model, recipe.stage)
         if teacher_logits is not None:
             loss = distillation_loss(loss, logits, teacher_logits, recipe.distillation, finished_ramp)
         optimizer.zero_grad()
@@ -96,19 +95,19 @@ def _steps(
 def _fastest_batches(study: Study, recipe: Recipe) -> Batches:
     """albumentations on a CPU; batched torchvision on a GPU, or where albumentations is not installed."""
     device, chain = study.runtime.device, recipe.stage.chain
-    pixels = np.stack([image for image, _ in study.data])
+    pixels = np.stack([study.data[index][0] for index in study.split.train])
     if device.type == "cpu" and find_spec("albumentations"):
         # Workers would take cores from the model, so a small machine is better off without.
-        images = _InMemory(pixels, study.data.labels, peer_chains.albumentations_chain(chain))
+        images = _InMemory(pixels, study.labels("train"), peer_chains.albumentations_chain(chain))
         return _loaded(images, recipe, torch.get_num_threads() // 8, device)
-    stored, labels = torch.from_numpy(pixels).to(device), torch.tensor(study.data.labels, device=device)
+    stored, labels = torch.from_numpy(pixels).to(device), torch.tensor(study.labels("train"), device=device)
     transform = peer_chains.device_chain(chain)
     draws = (torch.randint(len(stored), (recipe.stage.batch_size,), device=device) for _ in count())
     return ((transform(stored[indices].permute(0, 3, 1, 2)), labels[indices]) for indices in draws)
 
 
 def _loaded(images: Dataset, recipe: Recipe, workers: int, device: torch.device) -> Batches:
-    endless = RandomSampler(images, replacement=True, num_samples=2**40)  # type: ignore[arg-type]
+    endless = RandomSampler(images, num_samples=2**40)  # type: ignore[arg-type]
     loader = DataLoader(
         images,
         recipe.stage.batch_size,

@@ -1,4 +1,4 @@
-"""`bench train` and `bench distill`: whole steps under the SLT chain, loading and augmentation included."""
+"""`bench train` and `bench distill`: whole steps, loading and augmentation included."""
 
 import copy
 import math
@@ -10,93 +10,130 @@ from pathlib import Path
 
 from torch import Tensor
 
+from rsfast.augment.augmenter import RGB
 from rsfast.augment.chain import CHAINS
 from rsfast.benchmarks.measure import Contender, Row, compare, seconds_for
 from rsfast.benchmarks.peer_training import plain_steps, tuned_steps
 from rsfast.benchmarks.subjects import size_of, subject
 from rsfast.data.conversion import convert_listing
+from rsfast.data.dataset import Dataset
 from rsfast.data.generated import write_scenes
 from rsfast.data.sources.folders import list_folders
+from rsfast.inference.evaluation import frozen_logits
 from rsfast.inference.frozen import freeze
+from rsfast.inference.metrics import accuracy
 from rsfast.models.classifier import Classifier
-from rsfast.recipes.recipe import RECIPES
+from rsfast.models.model_file import names_a_file
+from rsfast.models.names import TEACHERS
+from rsfast.recipes.recipe import HSCNN, SLT, Recipe
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import Precision, Runtime, has_bf16
+from rsfast.runtime.errors import RsfastError
 from rsfast.training.objectives import Teaching
 from rsfast.training.step import Step
 
-CLASSES, PER_CLASS = 10, 160
 SIDES = {"cpu": (64, 256), "cuda": (256, 64)}  # the second only with --full
-DEFAULT_IMAGES = {"cpu": 1280, "cuda": 12_800}
+HSCNN_SIDE, CLASSES = 32, 17  # as So2Sat has them
+DEFAULT_STEPS = {"cpu": 20, "cuda": 200}
+BATCHES_IN_DATA = 32
+MOST_SCORED = 2000
 
 # Gates for each image, as the peers' libraries draw them.
-RECIPE = replace(RECIPES["slt"], stage=replace(RECIPES["slt"].stage, chain=CHAINS["uniform"]))
+SLT_PER_IMAGE = replace(SLT, stage=replace(SLT.stage, chain=CHAINS["uniform"]))
 
 
 def run(
-    models: Sequence[str] | None, images: int | None, runtime: Runtime, full: bool, distill: bool
+    models: Sequence[str] | None,
+    images: int | None,
+    runtime: Runtime,
+    full: bool,
+    data: Dataset | None,
+    distill: bool,
 ) -> list[Row]:
+    if data and (data.bands, data.dtype, data.shape[0]) != (RGB, "uint8", data.shape[1]):
+        raise RsfastError(f"The peers need square 8-bit RGB images, which '{data.name}' does not have.")
     rows = []
-    for side in SIDES[runtime.device.type][: 1 + full]:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = write_scenes(Path(scratch, "scenes"), CLASSES, PER_CLASS, side, suffix=".jpg")
-            study = Study(convert_listing(list_folders(folder), Path(scratch, "dataset")), runtime)
-            teacher = subject("teacher", side, CLASSES) if distill else None
-            for name in models or ["b1"]:
-                student = subject(name, side, CLASSES)
-                contenders = _contenders(study, student, teacher, folder, full)
-                timed = compare(
-                    f"{name}, {side} px", contenders, images or DEFAULT_IMAGES[runtime.device.type]
+    for name in models or ["b1"]:
+        if name in TEACHERS or names_a_file(name):
+            raise RsfastError(
+                f"This benchmark trains one new network, so it takes a model's name, not '{name}'."
+            )
+        recipe, sides = (
+            (HSCNN, [HSCNN_SIDE])
+            if name == "hscnn"
+            else (SLT_PER_IMAGE, SIDES[runtime.device.type][: 1 + full])
+        )
+        for side in [data.shape[0]] if data else sides:
+            with tempfile.TemporaryDirectory() as scratch:
+                study = Study(data or _generated(Path(scratch), side, recipe), runtime)
+                steps = DEFAULT_STEPS[runtime.device.type]
+                rows += _compare(
+                    study,
+                    recipe,
+                    name,
+                    images or steps * recipe.stage.batch_size,
+                    full,
+                    distill,
+                    Path(scratch),
                 )
-                size = size_of(student)
-                for row, contender in zip(timed, contenders.values(), strict=True):
-                    rows.append(row | size | {"loss": float(contender.call())})
     return rows
 
 
-def _contenders(
-    study: Study, student: Classifier, teacher: Classifier | None, folder: Path, full: bool
-) -> dict[str, Contender]:
-    runtime, batch_size = study.runtime, RECIPE.stage.batch_size
+def _generated(scratch: Path, side: int, recipe: Recipe) -> Dataset:
+    per_class = math.ceil(BATCHES_IN_DATA * recipe.stage.batch_size / CLASSES)
+    return convert_listing(
+        list_folders(write_scenes(scratch / "scenes", CLASSES, per_class, side)), scratch / "generated"
+    )
+
+
+def _compare(
+    study: Study, recipe: Recipe, name: str, images: int, full: bool, distill: bool, scratch: Path
+) -> list[Row]:
+    """Every contender trains its own copy of one network for as many steps, and is then scored."""
+    runtime, side, classes = study.runtime, study.data.shape[0], len(study.data.classes)
+    batch_size = min(recipe.stage.batch_size, len(study.split.train))
+    recipe = replace(recipe, stage=replace(recipe.stage, batch_size=batch_size))
+    student, teacher = subject(name, side, classes), subject("teacher", side, classes) if distill else None
     # A trained teacher must pass a check to run in bf16. For these random ones, both sides assume it.
     teacher_precision: Precision = "bf16" if has_bf16(runtime.device) else "fp32"
-    precision = runtime.for_training(student).precision + (
-        f", teacher {teacher_precision}" if teacher else ""
-    )
-    steps = {
-        "rsfast": (_our_steps(study, student, teacher, teacher_precision), precision),
-        "tuned": (
-            tuned_steps(study, RECIPE, student, teacher, teacher_precision, runtime.compile),
-            precision,
-        ),
+    trainers = {
+        "rsfast": lambda model: _our_steps(study, recipe, model, teacher, teacher_precision),
+        "tuned": lambda model: tuned_steps(study, recipe, model, teacher, teacher_precision, runtime.compile),
     }
     if full and not runtime.compile:
-        steps["tuned, compiled"] = (
-            tuned_steps(study, RECIPE, student, teacher, teacher_precision, True),
-            precision,
+        trainers["tuned, compiled"] = lambda model: tuned_steps(
+            study, recipe, model, teacher, teacher_precision, True
         )
     # Last, so that what its workers load after its turn slows rsfast's next round and not a peer's.
-    steps["plain"] = plain_steps(study, RECIPE, student, teacher, folder), "fp32"
-    return {
-        name: Contender(
-            losses.__next__,
-            batch_size,
-            {"batch": batch_size, "precision": precision, "first_call_seconds": seconds_for(losses.__next__)},
-        )
-        for name, (losses, precision) in steps.items()
-    }
+    trainers["plain"] = lambda model: plain_steps(study, recipe, model, teacher, scratch / "files")
+
+    precision = runtime.for_training(student).precision + f", teacher {teacher_precision}" * distill
+    copies, contenders = {key: copy.deepcopy(student) for key in trainers}, {}
+    for key, trainer in trainers.items():
+        step = trainer(copies[key]).__next__
+        details = {"batch": batch_size, "precision": "fp32" if key == "plain" else precision}
+        contenders[key] = Contender(step, batch_size, details | {"first_call_seconds": seconds_for(step)})
+    rows, size = compare(f"{name}, {side} px", contenders, images), size_of(student)
+    scored = study.split.test[:: math.ceil(len(study.split.test) / MOST_SCORED)]
+    for row, key in zip(rows, trainers, strict=True):
+        row |= size | {"data": study.data.name, "loss": float(contenders[key].call())}
+        student.load_state_dict(copies[key].state_dict())
+        row["oa"] = accuracy(frozen_logits(student, study.loader, scored, runtime), study.data.labels[scored])
+    return rows
 
 
 def _our_steps(
-    study: Study, student: Classifier, teacher: Classifier | None, teacher_precision: Precision
+    study: Study,
+    recipe: Recipe,
+    student: Classifier,
+    teacher: Classifier | None,
+    teacher_precision: Precision,
 ) -> Iterator[Tensor]:
-    stage, teaching = RECIPE.stage, None
+    stage, teaching = recipe.stage, None
     if teacher:
-        teaching = Teaching(
-            freeze(
-                teacher, study.runtime, (stage.batch_size, *teacher.card.size), math.inf, teacher_precision
-            ),
-            RECIPE.distillation,
+        frozen = freeze(
+            teacher, study.runtime, (stage.batch_size, *teacher.card.size), math.inf, teacher_precision
         )
-    step = Step(copy.deepcopy(student.networks[0]), study.feed(stage), stage, study.runtime, teaching)
+        teaching = Teaching(frozen, recipe.distillation)
+    step = Step(student.networks[0], study.feed(stage), stage, study.runtime, teaching)
     yield from chain.from_iterable(map(step.epoch, count()))

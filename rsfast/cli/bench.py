@@ -18,10 +18,11 @@ def bench(
     images: Annotated[int | None, Option(help="About how many to time for each contender.")] = None,
     device: DeviceOption = None,
     full: Annotated[bool, Option("--full", help="Add subjects, and peers that are slow to compile.")] = False,
+    data: Annotated[str | None, Option(help="For train and distill: your 8-bit RGB dataset.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time rsfast beside its peers, on generated data and random weights."""
-    result = rsfast.bench(suite, models, images, device, full)
+    """Time rsfast beside its peers, from random weights and by default on generated data."""
+    result = rsfast.bench(suite, models, images, device, full, data)
     if as_json:
         print_json(result)
         return

@@ -3,17 +3,28 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from rsfast.inference.frozen import Frozen
-from rsfast.training.settings import Distillation
+from rsfast.training.settings import Distillation, Stage
 
 
 @dataclass(frozen=True)
 class Teaching:
     teacher: Frozen
     settings: Distillation
+
+
+def supervised_loss(
+    logits: Tensor, targets: Tensor, network: nn.Module, stage: Stage, class_weights: Tensor | None = None
+) -> Tensor:
+    """Cross-entropy against soft targets, which makes it CutMix's, and the stage's penalty."""
+    loss = functional.cross_entropy(logits, targets, class_weights, label_smoothing=stage.label_smoothing)
+    if not stage.dense_penalty:
+        return loss
+    dense = (layer.weight for layer in network.modules() if isinstance(layer, nn.Linear))
+    return loss + stage.dense_penalty * sum(weight.square().sum() for weight in dense)
 
 
 def distillation_loss(

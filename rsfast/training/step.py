@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from rsfast.models.network import Network
 from rsfast.runtime.device import Runtime
 from rsfast.runtime.graphs import Replayed
 from rsfast.training.feed import Draw, Feed
-from rsfast.training.objectives import Teaching, distillation_loss
+from rsfast.training.objectives import Teaching, distillation_loss, supervised_loss
 from rsfast.training.settings import Stage
 
 
@@ -62,12 +61,7 @@ class Step:
         return loss.detach()
 
     def _objective(self, logits: Tensor, targets: Tensor, teacher: Tensor | None, progress: Tensor) -> Tensor:
-        loss = functional.cross_entropy(
-            logits, targets, weight=self._class_weights, label_smoothing=self.stage.label_smoothing
-        )
-        if self.stage.dense_penalty:
-            dense = (layer.weight for layer in self.network.modules() if isinstance(layer, torch.nn.Linear))
-            loss = loss + self.stage.dense_penalty * sum(weight.square().sum() for weight in dense)
+        loss = supervised_loss(logits, targets, self.network, self.stage, self._class_weights)
         if self.teaching and teacher is not None:
             return distillation_loss(loss, logits, teacher, self.teaching.settings, progress)
         return loss

@@ -27,7 +27,7 @@ def test_inference_contenders_compute_the_same_logits():
 @pytest.mark.parametrize("suite", ["train", "distill"])
 def test_training_contenders_do_the_same_work(suite, monkeypatch):
     monkeypatch.setitem(TEACHERS, "teacher", (NET, OTHER_NET))
-    monkeypatch.setattr(training, "PER_CLASS", 10)
+    monkeypatch.setattr(training, "BATCHES_IN_DATA", 2)
     rows = rsfast.bench(suite, NET, images=64, device="cpu")["rows"]
     assert [row["implementation"] for row in rows] == ["rsfast", "tuned", "plain"]
     assert {row["images"] for row in rows} == {320}

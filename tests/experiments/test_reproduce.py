@@ -11,6 +11,7 @@ from rsfast.benchmarks import inference
 from rsfast.data.catalogue import CATALOGUE
 from rsfast.experiments.pipeline import pipeline_names, read_pipeline
 from rsfast.models import bodies
+from rsfast.models.names import TEACHERS
 from tests.small import NET, QUICK
 
 OWN = """
@@ -35,7 +36,7 @@ def own(tmp_path, scenes):
 @pytest.mark.parametrize("name", pipeline_names())
 def test_every_pipeline_runs(name, data, monkeypatch):
     rows = read_pipeline(name).rows
-    for model in {row.model for row in rows if row.model}:
+    for model in {row.model for row in rows if row.model} - {*TEACHERS}:
         bodies.full_name(model)  # which fails for an unknown one
     for model in {*bodies.SHORT_NAMES, *(row.model for row in rows)}:
         monkeypatch.setitem(bodies.SHORT_NAMES, model, NET)

@@ -131,7 +131,7 @@ def test_weights_that_cannot_be_fetched_are_never_replaced_by_random_ones(data, 
 
 def test_a_diverging_run_says_so(data, home):
     with pytest.raises(RsfastError, match="the loss became nan"):
-        rsfast.train(model="hscnn", **QUICK, set={"learning_rate": 1e20})
+        rsfast.train(model=NET, **QUICK, set={"learning_rate": 1e38})
     assert not list(home.glob("runs/*"))
 
 
