@@ -26,7 +26,7 @@ Batches = Iterator[tuple[Tensor, Tensor]]
 def plain_steps(
     study: Study, recipe: Recipe, student: Classifier, teacher: Classifier | None, folder: Path
 ) -> Iterator[Tensor]:
-    """ImageFolder on JPEG files, which are written to `folder`; PIL transforms in a DataLoader; eager fp32."""
+    """ImageFolder on JPEG files, written to `folder`; PIL transforms in a DataLoader; eager fp32."""
     device = study.runtime.device
     for index in study.split.train:
         image, label = study.data[index]

@@ -144,8 +144,8 @@ class Experiment:
             fields: dict[str, Any] = (
                 {"protocol": "paper", "split_seed": seed} | self.study_fields | {"seed": seed}
             )
-            ratio = None if "split_lists" in fields else column.train_ratio
-            self._studies[column.name, seed] = Study(self._dataset(column), **fields | {"train_ratio": ratio})
+            fields["train_ratio"] = None if "split_lists" in fields else column.train_ratio
+            self._studies[column.name, seed] = Study(self._dataset(column), **fields)
         return Job(row, self._studies[column.name, seed], Changes(set=column.set).then(self.changes))
 
     def _figure(self, row: Row, column: Column, seed: int) -> float:

@@ -46,7 +46,7 @@ def freeze(
     example = torch.rand(2, len(model.card.bands), height, width, generator=torch.Generator().manual_seed(0))
     example = example.to(next(model.parameters()).device, memory_format=torch.channels_last)
     folded = fold_batch_norms(model, example).requires_grad_(False).to(runtime.device)
-    worth_an_engine = images * height * width >= PIXELS_WORTH_AN_ENGINE[runtime.device.type]
+    worth_an_engine = is_large_job(images, (height, width), runtime)
     if worth_an_engine and runtime.device.type == "cpu" and find_spec("openvino"):
         try:
             engine = OpenVinoEngine(folded, example, precision, batch_size)
@@ -90,6 +90,10 @@ def freeze_at_least_precision(
         if agreed.float().mean() >= LEAST_AGREEMENT:
             return quick
     return freeze(model, runtime, shape, images)
+
+
+def is_large_job(images: float, size: tuple[int, int], runtime: Runtime) -> bool:
+    return images * size[0] * size[1] >= PIXELS_WORTH_AN_ENGINE[runtime.device.type]
 
 
 def batch_size_for(model: Classifier, runtime: Runtime, images: int) -> int:

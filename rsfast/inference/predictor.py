@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NotRequired, TypedDict
@@ -13,7 +14,7 @@ from rsfast.augment.augmenter import scaled
 from rsfast.data.images import ImageFile, find_images, read_images
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import check_scaling
-from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring
+from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring, is_large_job
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import progress
 from rsfast.runtime.device import Runtime
@@ -48,7 +49,7 @@ class Predictor:
         self.module = module
         self.classes = module.card.classes
         self._runtime = runtime
-        self._frozen: dict[int, Frozen] = {}
+        self._frozen: dict[bool, Frozen] = {}
 
     def predict(self, paths: StrPath | Sequence[StrPath], top: int = 1) -> list[Prediction]:
         """One prediction for each image in `paths`, which are files, folders or archives."""
@@ -58,22 +59,32 @@ class Predictor:
             [Path(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
         )
         batch_size = batch_size_for(self.module, self._runtime, len(files))
-        if batch_size not in self._frozen:
-            self._frozen[batch_size] = freeze_for_scoring(self.module, self._runtime, batch_size, len(files))
+        frozen, fixed_batch = self._route(batch_size, len(files))
         errors: list[RsfastError] = []
         predictions: list[Prediction] = []
         readable = self._read(files, errors)
         with progress("Predicting", len(files)) as advance:
             while batch := list(islice(readable, batch_size)):
                 names, images = zip(*batch, strict=True)
-                padded = torch.from_numpy(np.stack(images + images[-1:] * (batch_size - len(images))))
+                padding = images[-1:] * (batch_size - len(images)) if fixed_batch else ()
+                padded = torch.from_numpy(np.stack(images + padding))
                 inputs = scaled(RawBatch.of(padded.to(self._runtime.device)), self.module.card.scaling)
-                probabilities = self._frozen[batch_size](inputs).softmax(1).cpu()
+                probabilities = frozen(inputs).softmax(1).cpu()
                 predictions += [self._prediction(name, probabilities[i], top) for i, name in enumerate(names)]
                 advance(len(batch))
         if errors:
             raise UnreadableImagesError(errors, predictions)
         return predictions
+
+    def _route(self, batch_size: int, images: int) -> tuple[Frozen, bool]:
+        """One form for small jobs, which takes any batch, and one for large jobs, with full batches."""
+        model, runtime = self.module, self._runtime
+        large = is_large_job(images, model.card.size, runtime)
+        if large not in self._frozen:
+            self._frozen[large] = freeze_for_scoring(
+                model, replace(runtime, graphs=runtime.graphs and large), batch_size, images
+            )
+        return self._frozen[large], large
 
     def _read(self, files: list[ImageFile], errors: list[RsfastError]) -> Iterator[tuple[str, np.ndarray]]:
         card = self.module.card

@@ -57,7 +57,10 @@ def build_body(model: str, bands: int, classes: int, size: tuple[int, int], pret
         if name == "googlenet":
             return GoogLeNet(bands, classes, pretrained)
         return timm.create_model(name, pretrained, num_classes=classes, in_chans=bands, **sizing)
-    except OSError as error:
+    except Exception as error:  # a download fails in many ways, and each HTTP client has its own classes
+        if not pretrained:
+            raise
+        build_body(name, bands, classes, size, pretrained=False)  # raises if the weights were not the cause
         raise RsfastError(
             f"The pretrained weights of {name} could not be fetched ({type(error).__name__}). "
             f"Check the network connection, {_OR_FROM_SCRATCH}"

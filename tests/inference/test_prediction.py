@@ -7,6 +7,7 @@ import torch
 import rsfast
 from rsfast import RsfastError
 from rsfast.data.generated import write_scenes
+from rsfast.inference import frozen
 from rsfast.inference.predictor import UnreadableImagesError
 from rsfast.models.network import Network
 from rsfast.runtime.files import read_json
@@ -45,6 +46,15 @@ def test_the_model_file_is_all_that_prediction_needs(run, scenes, home, tmp_path
     confidences = [guess["confidence"] for guess in from_folder[0]["top"]]
     assert confidences == sorted(confidences, reverse=True)
     assert sum(confidences) == pytest.approx(1)
+
+
+def test_a_large_job_takes_the_engine_and_gives_the_same_answers(run, scenes, monkeypatch):
+    model = rsfast.load_model(run.model, device="cpu")
+    monkeypatch.setitem(frozen.PIXELS_PER_BATCH, "cpu", 16 * 24**2)
+    monkeypatch.setitem(frozen.PIXELS_WORTH_AN_ENGINE, "cpu", 50 * 24**2)
+    small, large = model.predict(scenes / "lake"), model.predict(scenes)[60:]
+    assert [each.engine for each in model._frozen.values()] == ["pytorch", "openvino"]
+    assert large == [pytest.approx(each, abs=1e-4) for each in small]
 
 
 def test_an_unreadable_file_costs_no_other_result_and_names_stay_text(run, scenes, tmp_path, monkeypatch):
