@@ -12,12 +12,11 @@ from rsfast.augment.augmenter import scaled
 from rsfast.augment.chain import CHAINS, Chain
 from rsfast.data.dataset import Dataset, open_dataset
 from rsfast.data.order import evaluation_order
+from rsfast.data.sources.listing import PARTS
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import Runtime, choose_runtime
 from rsfast.runtime.errors import RsfastError
 from rsfast.training.feed import Feed
-
-SPLITS = ("train", "validation", "test")
 
 
 def batches(
@@ -38,8 +37,8 @@ def batches(
     The split is the one that the training commands use. "train" is shuffled and augmented, in batches of
     one size. The others come in order, each image once, and are never augmented.
     """
-    if split not in SPLITS:
-        raise RsfastError(f"Unknown split '{split}'. Choose from {', '.join(SPLITS)}.")
+    if split not in PARTS:
+        raise RsfastError(f"Unknown split '{split}'. Choose from {', '.join(PARTS)}.")
     if batch_size < 1 or epoch < 0:
         raise RsfastError("batch_size must be 1 or more, and epoch 0 or more.")
     chain = augment if isinstance(augment, Chain) else CHAINS.get(augment or "none")

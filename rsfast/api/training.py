@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
+import numpy as np
+
 from rsfast.data.dataset import Dataset, open_dataset
 from rsfast.models.classifier import Protocol
 from rsfast.recipes import single, slt, updating
@@ -40,7 +42,7 @@ def train(
 ) -> Run:
     """Train one model."""
     study, changes, out = _prepare(data, options)
-    return single.train(study, changes.apply(recipe), str(model), out)
+    return single.train(study, changes.apply(recipe), _model(model), out)
 
 
 def teach(
@@ -63,13 +65,13 @@ def distill(
 ) -> Run:
     """Train the teachers that are lacking, then the student."""
     study, changes, out = _prepare(data, options)
-    return slt.distill(study, changes.apply(recipe), str(student), model_list(teachers), out)
+    return slt.distill(study, changes.apply(recipe), _model(student), model_list(teachers), out)
 
 
 def two_speed(data: Data = None, *, slow: str | Path = schedule.SLOW, **options: Unpack[Options]) -> Run:
     """Train HS-CNN and a slow member on growing shares of the data, T1 to T4."""
     study, changes, out = _prepare(data, options)
-    return schedule.two_speed(study, changes, str(slow), out)
+    return schedule.two_speed(study, changes, _model(slow), out)
 
 
 def update(model: str | Path, data: Data = None, *, major: bool = False, **options: Unpack[Options]) -> Run:
@@ -87,8 +89,8 @@ def sort_options(options: Options) -> tuple[dict[str, Any], Changes, Path | None
     """Those that are fields of a `Study`, those that change a recipe, and the output folder."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"Unknown options {sorted(unknown)}. Recipe fields go in set={{...}}.")
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-    changes = Changes(given.pop("epochs", None), given.pop("batch_size", None), dict(given.pop("set", {})))
+    given: dict[str, Any] = {name: value for name, value in _plain(options).items() if value is not None}
+    changes = Changes(given.pop("epochs", None), given.pop("batch_size", None), _plain(given.pop("set", {})))
     out = Path(given.pop("out")).absolute() if "out" in given else None
     if "split_lists" in given:
         given["split_lists"] = Path(given["split_lists"])
@@ -100,6 +102,17 @@ def sort_options(options: Options) -> tuple[dict[str, Any], Changes, Path | None
 
 def model_list(models: Models) -> list[str] | None:
     """Models as a list, or as the command line's "a,b,c"."""
-    if isinstance(models, str | Path):
-        return [name.strip() for name in str(models).split(",") if name.strip()]
-    return None if models is None else [str(name) for name in models]
+    if isinstance(models, Path):
+        return [_model(models)]
+    if isinstance(models, str):
+        return [name.strip() for name in models.split(",") if name.strip()]
+    return None if models is None else [_model(name) for name in models]
+
+
+def _model(model: str | Path) -> str:
+    return str(model.absolute()) if isinstance(model, Path) else model
+
+
+def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With Python's numbers in place of NumPy's, which sweeps hand over."""
+    return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from rsfast.augment import columns
 from rsfast.augment.chain import Chain
+from rsfast.data.decoding import RGB
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
-
-RGB = ("red", "green", "blue")
 
 # Each module has the reference's `scale` and `augment`. Numba and Triton are slow to import, so they wait.
 ROUTES = {"reference": "reference", "numba": "numba_kernels", "triton": "triton_kernels"}

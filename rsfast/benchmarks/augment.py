@@ -10,11 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from rsfast.augment.augmenter import RGB, Augmenter
+from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import CHAINS
 from rsfast.augment.parameters import draw, soft_targets
 from rsfast.benchmarks import peer_chains
 from rsfast.benchmarks.measure import ROUNDS, Contender, Row, compare, seconds_for
+from rsfast.data.decoding import RGB
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
 from rsfast.runtime.console import note

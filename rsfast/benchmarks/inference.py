@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch._inductor import config as inductor_config
 
 from rsfast.benchmarks.measure import WARM_UP_CALLS, Contender, Row, compare, seconds_for
 from rsfast.benchmarks.subjects import random_images, size_of, subject
@@ -119,9 +120,16 @@ def stock_forward(
     """The timm networks as they come, for inference."""
     dtype = DTYPES[precision]
     module = copy.deepcopy(model).eval().requires_grad_(False).to(device, dtype, memory_format=layout)  # type: ignore[call-overload]
-    if compiled:
-        module.compile(dynamic=False, options={"freezing": True, "triton.cudagraphs": device.type == "cuda"})
-    return torch.no_grad()(lambda images: module(images.to(dtype, memory_format=layout)))
+
+    @torch.no_grad()
+    def forward(images: Tensor) -> Tensor:
+        return module(images.to(dtype, memory_format=layout))
+
+    if not compiled:
+        return forward
+    module.compile(dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
+    # Freezing folds BatchNorm. Dynamo heeds only the global setting, not an option of `compile`.
+    return inductor_config.patch(freezing=True)(forward)
 
 
 def _best_batch_size(forward: Forward, batch: Tensor) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from rsfast.augment.augmenter import RGB
+from rsfast.data.decoding import RGB
 from rsfast.data.scaling import Scaling
 from rsfast.models.classifier import Card, Classifier
 from rsfast.models.model_file import names_a_file, read_model
@@ -31,6 +31,8 @@ def subject(name: str, side: int, classes: int = IMAGENET_CLASSES) -> Classifier
         dataset="",
         protocol="honest",
         seen=np.zeros(0, np.uint64),
+        dataset_hash="",
+        tested=np.zeros(0, np.uint64),
     )
     with seeded((0,), torch.device("cpu")):
         networks = [

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from rsfast.augment.augmenter import RGB
 from rsfast.augment.chain import CHAINS
 from rsfast.benchmarks.measure import Contender, Row, compare, seconds_for
 from rsfast.benchmarks.peer_training import plain_steps, tuned_steps
 from rsfast.benchmarks.subjects import size_of, subject
 from rsfast.data.conversion import convert_listing
 from rsfast.data.dataset import Dataset
+from rsfast.data.decoding import RGB
 from rsfast.data.generated import write_scenes
 from rsfast.data.sources.folders import list_folders
 from rsfast.inference.evaluation import frozen_logits

@@ -49,10 +49,13 @@ def evaluate_unseen(model: Classifier, data: Dataset, loader: Loader, runtime: R
             f"The model does not know these classes of '{data.name}': {', '.join(unknown)}. "
             f"Classes are matched by name, and it has: {', '.join(card.classes)}."
         )
-    unseen = np.flatnonzero(~np.isin(data.hashes, card.seen))
-    if len(unseen) == 0:
+    seen = np.isin(data.hashes, card.seen)
+    if seen.all():
         raise RsfastError(f"The model has seen every image of '{data.name}'. Score it on other data.")
-    if len(unseen) < len(data):
-        note(f"Leaving out {len(data) - len(unseen):,} images that the model trained or validated on.")
+    if seen.any():
+        note(f"Leaving out {seen.sum():,} images that the model trained or validated on.")
+    # A given split may leave images unused, such as kin of the training images. They are no test set.
+    own_test = np.isin(data.hashes, card.tested) if data.content_hash == card.dataset_hash else True
+    unseen = np.flatnonzero(~seen & own_test)
     labels = np.array([card.classes.index(name) for name in data.classes])[data.labels[unseen]]
     return score(frozen_logits(model, loader, unseen, runtime), labels, card.classes)

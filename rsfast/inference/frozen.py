@@ -1,5 +1,6 @@
 """The one route for models that no longer learn: teachers, evaluation, prediction and benchmarks."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -46,7 +47,7 @@ def freeze(
     example = torch.rand(2, len(model.card.bands), height, width, generator=torch.Generator().manual_seed(0))
     example = example.to(next(model.parameters()).device, memory_format=torch.channels_last)
     folded = fold_batch_norms(model, example).requires_grad_(False).to(runtime.device)
-    worth_an_engine = is_large_job(images, (height, width), runtime)
+    worth_an_engine = is_large_job(model, runtime, images)
     if worth_an_engine and runtime.device.type == "cpu" and find_spec("openvino"):
         try:
             engine = OpenVinoEngine(folded, example, precision, batch_size)
@@ -92,10 +93,14 @@ def freeze_at_least_precision(
     return freeze(model, runtime, shape, images)
 
 
-def is_large_job(images: float, size: tuple[int, int], runtime: Runtime) -> bool:
-    return images * size[0] * size[1] >= PIXELS_WORTH_AN_ENGINE[runtime.device.type]
+def is_large_job(model: Classifier, runtime: Runtime, images: float) -> bool:
+    return images * _pixels(model) >= PIXELS_WORTH_AN_ENGINE[runtime.device.type]
 
 
 def batch_size_for(model: Classifier, runtime: Runtime, images: int) -> int:
-    height, width = model.card.size
-    return max(1, min(images, PIXELS_PER_BATCH[runtime.device.type] // (height * width)))
+    return max(1, min(images, PIXELS_PER_BATCH[runtime.device.type] // _pixels(model)))
+
+
+def _pixels(model: Classifier) -> int:
+    """Of one image at its largest: a network may enlarge its input."""
+    return max(map(math.prod, (model.card.size, *(each.architecture.size for each in model.networks))))

@@ -79,7 +79,7 @@ class Predictor:
     def _route(self, batch_size: int, images: int) -> tuple[Frozen, bool]:
         """One form for small jobs, which takes any batch, and one for large jobs, with full batches."""
         model, runtime = self.module, self._runtime
-        large = is_large_job(images, model.card.size, runtime)
+        large = is_large_job(model, runtime, images)
         if large not in self._frozen:
             self._frozen[large] = freeze_for_scoring(
                 model, replace(runtime, graphs=runtime.graphs and large), batch_size, images

@@ -9,12 +9,16 @@ from torch import nn
 
 from rsfast.models.googlenet import GoogLeNet
 from rsfast.models.hscnn import HighSpeedCnn
-from rsfast.models.names import SHORT_NAMES
+from rsfast.models.names import SHORT_NAMES, TEACHERS
 from rsfast.runtime.errors import RsfastError
 
 _OWN = ("googlenet", "hscnn")
 _OWN_CONFIG = PretrainedCfg(mean=(0.5,) * 3, std=(0.5,) * 3)
 _OR_FROM_SCRATCH = "or pass --no-pretrained to start from random weights."
+
+
+def is_known(model: str) -> bool:
+    return model in (*_OWN, *SHORT_NAMES, *TEACHERS) or timm.is_model(model)
 
 
 def full_name(model: str) -> str:

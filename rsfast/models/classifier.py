@@ -28,8 +28,10 @@ class Card:
     dtype: str
     scaling: Scaling
     dataset: str
+    dataset_hash: str
     protocol: Protocol
     seen: np.ndarray  # content hashes of the images that it trained and validated on
+    tested: np.ndarray  # and of its run's test images
 
     @property
     def shape(self) -> tuple[int, int, int]:

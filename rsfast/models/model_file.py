@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from rsfast.data.scaling import Scaling
+from rsfast.models.bodies import is_known
 from rsfast.models.classifier import Card, Classifier, Lineage
 from rsfast.models.network import Architecture, Network
 from rsfast.runtime.errors import RsfastError
@@ -20,7 +21,7 @@ FORMAT = TensorFormat("model", version=1, if_damaged=f"Give the {MODEL_NAME} of 
 
 def save_model(model: Classifier, path: Path) -> None:
     card = asdict(model.card)
-    hashes = {"seen": card.pop("seen")}
+    hashes = {name: card.pop(name) for name in ("seen", "tested")}
     lineage = asdict(model.lineage) if model.lineage else None
     if lineage:
         hashes |= lineage.pop("hashes")
@@ -44,7 +45,7 @@ def read_model(path: Path) -> Classifier:
     try:
         fields = _with_tuples(description["card"])
         fields["scaling"] = Scaling(**_with_tuples(fields["scaling"]))
-        card = Card(**fields, seen=hashes.pop("seen"))
+        card = Card(**fields, seen=hashes.pop("seen"), tested=hashes.pop("tested"))
         architectures = [Architecture(**_with_tuples(each)) for each in description["networks"]]
         with torch.random.fork_rng(devices=[]):
             networks = [Network(each, card.size) for each in architectures]
@@ -62,9 +63,10 @@ def model_path(path: Path) -> Path:
 
 
 def names_a_file(model: str) -> bool:
-    """Whether `model` is meant as a path, not as the name of an architecture."""
+    """Whether `model` is meant as a path. `b1` is the architecture even beside a folder `./b1`."""
     path = Path(model)
-    return path.suffix == ".safetensors" or len(path.parts) > 1 or model_path(path).is_file()
+    has_folder = path.name != model
+    return path.suffix == ".safetensors" or has_folder or (model_path(path).is_file() and not is_known(model))
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

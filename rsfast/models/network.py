@@ -55,8 +55,14 @@ class Network(nn.Module):
         return self.body(images)
 
     def head_parameters(self) -> list[nn.Parameter]:
+        """Of the layers that give the logits. Some classifiers also hold a BatchNorm or a hidden layer."""
         heads = self.body.get_classifier()
-        return list(nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).parameters())
+        return [
+            parameter
+            for layer in nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).modules()
+            if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == self.architecture.classes
+            for parameter in layer.parameters()
+        ]
 
     @torch.no_grad()
     def accepts(self, height: int, width: int) -> bool:

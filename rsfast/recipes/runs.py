@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from rsfast.inference.metrics import Scores
@@ -20,7 +21,8 @@ from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import atomic, read_json, write_json
 from rsfast.training.checkpoint import Curve
 
-SETTINGS, METRICS, CHECKPOINTS, LOCK = "settings.json", "metrics.json", "checkpoints", ".lock"
+SETTINGS, SPLIT, ENVIRONMENT, METRICS = "settings.json", "split.json", "environment.json", "metrics.json"
+CURVES, CHECKPOINTS, LOCK = "curves.csv", "checkpoints", ".lock"
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,7 @@ class Run:
         return self.metrics["test"]
 
     def summary(self) -> dict[str, Any]:
-        brief = {key: value for key, value in self.metrics.items() if key not in ("per_class", "confusion")}
-        return {"run": str(self.path), "model": str(self.model), **brief}
+        return {"run": str(self.path), "model": str(self.model), **brief(self.metrics)}
 
 
 @dataclass(frozen=True)
@@ -85,9 +86,13 @@ class Order:
                 metrics = work(folder) | {"seconds": time.monotonic() - started}
                 write_json(folder / METRICS, metrics)
                 shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-        except BaseException:
-            if is_new and not any(folder.rglob("*.safetensors")):
-                shutil.rmtree(folder)  # there is nothing in it to resume from
+        except BaseException as error:
+            if not any(folder.rglob("*.safetensors")):
+                _clear(folder, remove=is_new)  # there is nothing in it to resume from
+            if isinstance(error, torch.OutOfMemoryError):
+                raise RsfastError(
+                    "The GPU ran out of memory. Lower --batch-size, or choose smaller models."
+                ) from error
             raise
         return Run(folder, read_json(folder / METRICS))
 
@@ -103,6 +108,17 @@ class Order:
                 )
         elif folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
             raise RsfastError(f"{folder} is neither a run nor an empty folder. Choose another --out.")
+
+
+def _clear(folder: Path, remove: bool) -> None:
+    for name in SETTINGS, SPLIT, ENVIRONMENT, CURVES, LOCK:
+        (folder / name).unlink(missing_ok=True)
+    if remove:
+        shutil.rmtree(folder)
+
+
+def brief(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in metrics.items() if key not in ("per_class", "confusion")}
 
 
 def write_curve(path: Path, curve: Curve) -> None:

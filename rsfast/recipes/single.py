@@ -12,11 +12,12 @@ from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import MODEL_NAME, read_model, save_model
 from rsfast.models.network import Network
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import CHECKPOINTS, Order, Run, write_curve
+from rsfast.recipes.runs import CHECKPOINTS, CURVES, Order, Run, write_curve
 from rsfast.recipes.scoring import LOGITS, LOGITS_NAME, BestEpoch, held_out_logits, validation_points
 from rsfast.recipes.start import model_identity, start_model
 from rsfast.recipes.study import Study
 from rsfast.runtime.console import note
+from rsfast.runtime.errors import RsfastError
 from rsfast.training.checkpoint import Curve
 from rsfast.training.loop import fit
 from rsfast.training.objectives import Teaching
@@ -81,9 +82,13 @@ def _train(study: Study, recipe: Recipe, name: str, teacher: Run | None, folder:
             test_logits = frozen_logits(model, study.loader, study.split.test, study.runtime)
             earlier_scores.append(score(test_logits, study.labels("test"), classes)["test"])
 
-    write_curve(folder / "curves.csv", curve)
-    save_model(model, folder / MODEL_NAME)
+    write_curve(folder / CURVES, curve)
     logits = held_out_logits(study, model)
+    if not logits["test"].isfinite().all():
+        raise RsfastError(
+            f"Training {name} diverged: its logits are not finite. Try a lower --set learning_rate."
+        )
+    save_model(model, folder / MODEL_NAME)
     LOGITS.write(folder / LOGITS_NAME, logits, {})
     evaluation = score(logits["test"], study.labels("test"), classes)
     if earlier_scores:

@@ -12,7 +12,7 @@ from rsfast.data.loaders import Loader, open_loader
 from rsfast.data.scaling import Scaling, fit_scaling
 from rsfast.data.splits import Split, make_split
 from rsfast.models.classifier import Card, Protocol
-from rsfast.recipes.runs import digest
+from rsfast.recipes.runs import ENVIRONMENT, SPLIT, digest
 from rsfast.runtime import files
 from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError
@@ -36,6 +36,9 @@ class Study:
     home: Path = field(default_factory=files.home)
     fixed_split: Split | None = None
     fixed_scaling: Scaling | None = None
+    _loaders: dict[str, Loader] = field(
+        default_factory=dict
+    )  # `replace` shares it, and so one copy on the GPU
 
     def __post_init__(self) -> None:
         if self.protocol not in get_args(Protocol):
@@ -54,9 +57,11 @@ class Study:
     def scaling(self) -> Scaling:
         return self.fixed_scaling or fit_scaling(self.data, self.split.train)
 
-    @cached_property
+    @property
     def loader(self) -> Loader:
-        return open_loader(self.data, self.loader_kind, self.runtime.device)
+        if (key := self.data.content_hash) not in self._loaders:
+            self._loaders[key] = open_loader(self.data, self.loader_kind, self.runtime.device)
+        return self._loaders[key]
 
     @property
     def choosing_part(self) -> str:
@@ -81,10 +86,14 @@ class Study:
             scaling=self.scaling,
             dataset=data.name if data.path.parent == datasets_folder() else str(data.path),
             protocol=self.protocol,
+            dataset_hash=data.content_hash,
             seen=seen,
+            tested=np.unique(data.hashes[split.test]),
         )
 
     def feed(self, stage: Stage, stage_number: int = 0) -> Feed:
+        if len(self.split.train) < 2:
+            raise RsfastError("The split leaves one training image. Add images, or raise --train-ratio.")
         return Feed(
             self.data,
             self.loader,
@@ -109,10 +118,10 @@ class Study:
         """Write the split, as source paths, and what the run ran on."""
         paths = self.data.paths
         files.write_json(
-            folder / "split.json", {name: [paths[i] for i in part] for name, part in vars(self.split).items()}
+            folder / SPLIT, {name: [paths[i] for i in part] for name, part in vars(self.split).items()}
         )
         files.write_json(
-            folder / "environment.json", (runtime or self.runtime).describe() | {"loader": self.loader_kind}
+            folder / ENVIRONMENT, (runtime or self.runtime).describe() | {"loader": self.loader_kind}
         )
 
     def data_identity(self) -> dict[str, Any]:

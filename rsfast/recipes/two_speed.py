@@ -16,7 +16,7 @@ from rsfast.models.model_file import MODEL_NAME, save_model
 from rsfast.recipes.changes import Changes
 from rsfast.recipes.ensembles import SWEEP, Member, best_alpha, join, mixed_logits, sweep
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import Order, Run
+from rsfast.recipes.runs import Order, Run, brief
 from rsfast.recipes.single import train
 from rsfast.recipes.start import model_identity, start_model
 from rsfast.recipes.study import VALIDATION_SHARE, Study
@@ -83,17 +83,13 @@ def _two_speed(study: Study, changes: Changes, slow: str, folder: Path) -> dict[
         ensemble, report = assemble(share, fast_member, slow_member, lineage)
         path = folder / (MODEL_NAME if number == INCREMENTS else f"T{number}.safetensors")
         save_model(ensemble, path)
-        stage = {"name": f"T{number}", "model": str(path), "images": len(share.split.train), **report}
+        stage = {"name": f"T{number}", "model": str(path), "images": len(share.split.train), **brief(report)}
         if len(beside):
             logits = frozen_logits(ensemble, share.loader, beside, share.runtime)
             stage["second_test"] = score(logits, share.data.labels[beside], share.data.classes)["test"]
         stages.append(stage)
     share.record(folder)
-    brief = [
-        {key: value for key, value in each.items() if key not in ("per_class", "confusion")}
-        for each in stages
-    ]
-    return report | {"stages": brief}
+    return report | {"stages": stages}
 
 
 def assemble(

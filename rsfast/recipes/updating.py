@@ -31,6 +31,8 @@ def update(new: Study, changes: Changes, model: Path, major: bool, out: Path | N
     old = read_model(model)
     if old.lineage is None:
         raise RsfastError(f"{model} is no two-speed model. Make one with `rsfast two-speed`.")
+    if new.loader_kind == "ffcv":
+        raise RsfastError("An update reads several datasets as one, which FFCV cannot. Leave --loader out.")
     changes = Changes(**old.lineage.changes).then(changes)
     study = _combined_study(new, old, old.lineage)
     study.check_unseen(old.card, str(model))

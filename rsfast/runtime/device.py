@@ -1,8 +1,10 @@
 """The device and the speed choices that go with it, decided once and recorded in every result."""
 
 import ctypes
+import os
 import platform
 import re
+import warnings
 from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
@@ -54,9 +56,9 @@ class Runtime:
         }
 
 
-def choose_runtime(device: str | None = None) -> Runtime:
+def choose_runtime(device: str | torch.device | None = None) -> Runtime:
     """The fastest settings for `device`; by default the first GPU, or the CPU where there is none."""
-    name = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    name = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     _keep_freed_memory()
     if name == "cpu":
         return Runtime(torch.device("cpu"))  # compiling a training step takes minutes here and gains little
@@ -68,11 +70,11 @@ def choose_runtime(device: str | None = None) -> Runtime:
             f"There is no '{name}': PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
         )
     gpu = torch.device("cuda", index)
-    torch.cuda.set_device(gpu)
-    torch.backends.cudnn.benchmark = True
-    # One function is compiled for every model of a job, and Dynamo's default gives up after eight.
-    torch._dynamo.config.recompile_limit = 256
-    return Runtime(gpu, "bf16" if has_bf16(gpu) else "fp32", compile=bool(find_spec("triton")), graphs=True)
+    _set_up(gpu)
+    fast = not os.environ.get("RSFAST_EAGER")
+    return Runtime(
+        gpu, "bf16" if has_bf16(gpu) else "fp32", compile=fast and bool(find_spec("triton")), graphs=fast
+    )
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -80,6 +82,17 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def _set_up(gpu: torch.device) -> None:
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+
+    torch.cuda.set_device(gpu)
+    torch.backends.cudnn.benchmark = True
+    dynamo.recompile_limit = 256  # one function is compiled for every model of a job; the default is eight
+    functorch.backward_pass_autocast = "off"  # the backward pass runs outside autocast
+    warnings.filterwarnings("ignore", ".*capturable=True")  # about the eager steps that precede a capture
 
 
 def _keep_freed_memory() -> None:

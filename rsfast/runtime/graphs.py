@@ -1,5 +1,6 @@
 """Replaying a function of tensors as one CUDA graph."""
 
+import gc
 from collections.abc import Callable
 
 import torch
@@ -16,6 +17,7 @@ class Replayed:
     """
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
+        gc.collect()  # earlier graphs wait in reference cycles, each with its pool of memory
         self._function = function
         self._stream = torch.cuda.Stream()
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -48,7 +50,13 @@ class Replayed:
             for given, *history in zip(inputs, *self._eager_inputs, strict=True)
         ]
         graph = torch.cuda.CUDAGraph()
-        # A loader's thread may be copying the next batch meanwhile.
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            self._output = self._function(*self._inputs)
+        collecting = gc.isenabled()
+        gc.disable()  # freeing another graph in the middle of a capture would spoil it
+        try:
+            # A loader's thread may be using CUDA meanwhile.
+            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                self._output = self._function(*self._inputs)
+        finally:
+            if collecting:
+                gc.enable()
         return graph

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rsfast.augment import augmenter, columns
-from rsfast.augment.augmenter import RGB, Augmenter, scaled
+from rsfast.augment.augmenter import Augmenter, scaled
 from rsfast.augment.chain import CHAINS, UNITS, Chain
 from rsfast.augment.parameters import draw
+from rsfast.data.decoding import RGB
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
 

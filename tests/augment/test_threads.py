@@ -6,9 +6,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from rsfast.augment import threads
-from rsfast.augment.augmenter import RGB, Augmenter
+from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import Chain
 from rsfast.augment.parameters import draw
+from rsfast.data.decoding import RGB
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from rsfast.augment.augmenter import RGB, Augmenter
+from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import Chain
 from rsfast.augment.parameters import draw, soft_targets
+from rsfast.data.decoding import RGB
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
 from rsfast.runtime.graphs import EAGER_CALLS, Replayed

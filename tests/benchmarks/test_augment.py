@@ -7,10 +7,11 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from rsfast.augment.augmenter import RGB, Augmenter
+from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import CHAINS, UNITS
 from rsfast.augment.parameters import draw
 from rsfast.benchmarks import augment, peer_chains
+from rsfast.data.decoding import RGB
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
 

@@ -135,6 +135,49 @@ def test_a_diverging_run_says_so(data, home):
     assert not list(home.glob("runs/*"))
 
 
+def test_a_last_step_that_diverges_is_not_saved_as_a_model(data, home):
+    with pytest.raises(RsfastError, match="diverged"):
+        rsfast.train(model=NET, **QUICK | {"batch_size": 99}, set={"learning_rate": 1e38, "head": "random"})
+    assert not list(home.glob("runs/*/model.safetensors"))
+
+
+def test_a_failed_start_leaves_an_empty_folder_free(data, tmp_path):
+    (tmp_path / "run").mkdir()
+    with pytest.raises(RsfastError, match="no pretrained weights"):
+        rsfast.train(model="efficientnet_b8", out=tmp_path / "run")
+    assert rsfast.train(model=NET, out=tmp_path / "run", **QUICK).model.exists()
+
+
+def test_a_run_folder_does_not_shadow_a_model_name(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = rsfast.train(model=NET, out=NET, **QUICK)
+    assert rsfast.train(model=NET, out=NET, **QUICK) == run
+    assert rsfast.train(model=f"./{NET}", **QUICK).settings()["model"].startswith("file:")
+
+
+def test_a_classifier_with_its_own_batch_norm_learns(data):
+    run = rsfast.train(model="levit_128s", **QUICK)
+    assert all(each.any() for each in read_model(run.model).networks[0].head_parameters())
+
+
+def test_numpys_numbers_and_torchs_devices_will_do(data):
+    odd = {"epochs": np.int64(1), "device": torch.device("cpu"), "set": {"learning_rate": np.float64(5e-4)}}
+    assert rsfast.train(model=NET, seed=np.int64(0), **QUICK | odd) == rsfast.train(model=NET, **QUICK)
+
+
+def test_an_unused_validation_folder_does_not_become_test_data(tmp_path):
+    for seed, part in enumerate(["train", "val", "test"]):
+        write_scenes(tmp_path / "tree" / part, classes=2, per_class=4, size=32, seed=seed)
+    run = rsfast.train(rsfast.convert(tmp_path / "tree"), model=NET, protocol="paper", **QUICK)
+    assert rsfast.evaluate(run.model, device="cpu")["test"] == run.test
+
+
+def test_too_few_images_are_refused(tmp_path):
+    data = rsfast.convert(write_scenes(tmp_path / "few", classes=2, per_class=2, size=32))
+    with pytest.raises(RsfastError, match="one training image"):
+        rsfast.train(data, model=NET, **QUICK)
+
+
 def test_the_callers_random_stream_is_left_alone(data):
     before = torch.get_rng_state()
     rsfast.load_model(rsfast.train(model="hscnn", **QUICK).model)

@@ -1,7 +1,7 @@
 """Loaders deliver stored bytes to a device, in the order that they are told."""
 
 from collections.abc import Callable, Iterator
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -12,8 +12,6 @@ from rsfast.data.loaders.ffcv import FfcvLoader
 from rsfast.data.loaders.native import open_native
 from rsfast.data.raw import RawBatch
 from rsfast.runtime.errors import RsfastError
-
-LoaderKind = Literal["native", "ffcv", "dali"]
 
 
 class Loader(Protocol):
