@@ -36,8 +36,6 @@ _cutmix = peer_chains.stock_cutmix(CHAIN, CLASSES)
 
 
 def run(images: int | None, device: torch.device, full: bool) -> list[Row]:
-    images = images or DEFAULT_IMAGES[device.type]
-    steps = max(1, round(images / ROUNDS / BATCH))
     missing = [name for name in ("albumentations", "kornia") if not find_spec(name)]
     if missing:
         note(f"Leaving out {' and '.join(missing)}: install rsfast's 'bench' extra to compare.")
@@ -45,6 +43,8 @@ def run(images: int | None, device: torch.device, full: bool) -> list[Row]:
 
     rows = []
     for side in SIDES:
+        timed = images or DEFAULT_IMAGES[device.type] * max(SIDES) // side  # or a round is over too soon
+        steps = max(1, round(timed / ROUNDS / BATCH))
         pixels = _scenes(side).to(device)
         with ProcessPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             contenders = {"rsfast": _table_driven(pixels, steps)}
@@ -58,7 +58,7 @@ def run(images: int | None, device: torch.device, full: bool) -> list[Row]:
                 contenders["torchvision v2, batched"] = _batched(batched_v2, pixels, "uniform, per batch")
                 if full:
                     contenders["reference, compiled"] = _table_driven(pixels, steps, compiled_reference=True)
-            rows += compare(f"SLT chain, {side} px", contenders, images)
+            rows += compare(f"SLT chain, {side} px", contenders, timed)
     return rows
 
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch._inductor import config as inductor_config
 
 from rsfast.benchmarks.measure import WARM_UP_CALLS, Contender, Row, compare, seconds_for
-from rsfast.benchmarks.subjects import random_images, size_of, subject
+from rsfast.benchmarks.subjects import size_of, subject
 from rsfast.inference.frozen import batch_size_for, freeze_for_scoring
+from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note
 from rsfast.runtime.device import DTYPES, Precision, Runtime, has_bf16

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rsfast.data.decoding import RGB
 from rsfast.data.scaling import Scaling
+from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Card, Classifier
 from rsfast.models.model_file import names_a_file, read_model
 from rsfast.models.names import TEACHERS
@@ -42,15 +43,6 @@ def subject(name: str, side: int, classes: int = IMAGENET_CLASSES) -> Classifier
         # With untouched statistics the activations fade into denormal numbers, which are slow on a CPU.
         torch.optim.swa_utils.update_bn([random_images(card, 8)], model)
     return model.eval()
-
-
-def random_images(card: Card, count: int) -> torch.Tensor:
-    """Smooth colour under some grain, channels_last."""
-    generator = torch.Generator().manual_seed(count)
-    coarse = torch.rand(count, len(card.bands), 8, 8, generator=generator)
-    smooth = torch.nn.functional.interpolate(coarse, card.size, mode="bilinear")
-    images = smooth.lerp(torch.rand(smooth.shape, generator=generator), 0.2)
-    return images.contiguous(memory_format=torch.channels_last)
 
 
 def size_of(model: Classifier) -> dict[str, int]:

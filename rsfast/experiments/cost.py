@@ -8,9 +8,10 @@ import torch
 
 from rsfast.benchmarks.inference import stock_forward
 from rsfast.benchmarks.measure import seconds_for
-from rsfast.benchmarks.subjects import random_images, subject
+from rsfast.benchmarks.subjects import subject
 from rsfast.experiments.jobs import Training
 from rsfast.inference.frozen import PIXELS_PER_BATCH
+from rsfast.inference.probes import random_images
 from rsfast.runtime.device import Runtime
 
 PASSES_PER_STEP = 3  # a backward pass costs about two forward ones

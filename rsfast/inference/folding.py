@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
+from rsfast.inference.probes import same_logits
+
 
 @torch.no_grad()
 def fold_batch_norms(model: nn.Module, example: Tensor) -> nn.Module:
@@ -31,11 +33,6 @@ def fold_batch_norms(model: nn.Module, example: Tensor) -> nn.Module:
         folded.set_submodule(norm_name, getattr(norm, "act", nn.Identity()))
     # Hooks cannot see a second reader of a convolution's output, or weights that are transformed on use.
     return folded if same_logits(folded(example), stock(example)) else stock
-
-
-def same_logits(found: Tensor, expected: Tensor) -> bool:
-    """Equal but for rounding; the bound leaves room for the TF32 that GPUs use in fp32 convolutions."""
-    return bool((found - expected).abs().max() <= 1e-2 * expected.abs().max())
 
 
 def _pairs(model: nn.Module, example: Tensor) -> dict[str, str]:

@@ -8,8 +8,9 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from rsfast.inference.folding import fold_batch_norms, same_logits
+from rsfast.inference.folding import fold_batch_norms
 from rsfast.inference.openvino_engine import OpenVinoEngine
+from rsfast.inference.probes import random_images, same_logits
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note
 from rsfast.runtime.device import DTYPES, Precision, Runtime, has_bf16
@@ -43,14 +44,12 @@ def freeze(
     model: Classifier, runtime: Runtime, shape: BatchShape, images: float, precision: Precision = "fp32"
 ) -> Frozen:
     """The fastest form of `model` for a job of `images` images. The model itself is left as it is."""
-    batch_size, height, width = shape
-    example = torch.rand(2, len(model.card.bands), height, width, generator=torch.Generator().manual_seed(0))
-    example = example.to(next(model.parameters()).device, memory_format=torch.channels_last)
+    example = random_images(model.card, 2, shape[1:]).to(next(model.parameters()).device)
     folded = fold_batch_norms(model, example).requires_grad_(False).to(runtime.device)
     worth_an_engine = is_large_job(model, runtime, images)
     if worth_an_engine and runtime.device.type == "cpu" and find_spec("openvino"):
         try:
-            engine = OpenVinoEngine(folded, example, precision, batch_size)
+            engine = OpenVinoEngine(folded, example, precision, batch_size=shape[0])
             if precision != "fp32" or same_logits(engine(example), folded(example)):
                 return Frozen(engine, "openvino", precision)
             note("OpenVINO gives other logits for this model, so PyTorch runs it.")

@@ -60,7 +60,7 @@ def build_body(model: str, bands: int, classes: int, size: tuple[int, int], pret
     try:
         if name == "googlenet":
             return GoogLeNet(bands, classes, pretrained)
-        return timm.create_model(name, pretrained, num_classes=classes, in_chans=bands, **sizing)
+        body = timm.create_model(name, pretrained, num_classes=classes, in_chans=bands, **sizing)
     except Exception as error:  # a download fails in many ways, and each HTTP client has its own classes
         if not pretrained:
             raise
@@ -69,3 +69,16 @@ def build_body(model: str, bands: int, classes: int, size: tuple[int, int], pret
             f"The pretrained weights of {name} could not be fetched ({type(error).__name__}). "
             f"Check the network connection, {_OR_FROM_SCRATCH}"
         ) from error
+    # timm scales a new EfficientNet or MobileNet classifier by the class count: far too large for a few.
+    for layer in logit_layers(body, classes):
+        layer.reset_parameters()
+    return body
+
+
+def logit_layers(body: Any, classes: int) -> list[nn.Linear | nn.Conv2d]:
+    """The classifier without any BatchNorm or hidden layer that it holds. A distilled ViT has two."""
+    heads = body.get_classifier()
+    layers = nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).modules()
+    return [
+        each for each in layers if isinstance(each, nn.Linear | nn.Conv2d) and len(each.weight) == classes
+    ]

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rsfast.models.bodies import build_body, config_of, full_name
+from rsfast.models.bodies import build_body, config_of, full_name, logit_layers
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
@@ -38,7 +37,7 @@ class Network(nn.Module):
         super().__init__()
         self.architecture = architecture
         self.image_size = image_size
-        self.body: Any = build_body(
+        self.body = build_body(
             architecture.name, len(architecture.mean), architecture.classes, architecture.size, pretrained
         )
         self.register_buffer("mean", torch.tensor(architecture.mean).view(-1, 1, 1), persistent=False)
@@ -55,14 +54,8 @@ class Network(nn.Module):
         return self.body(images)
 
     def head_parameters(self) -> list[nn.Parameter]:
-        """Of the layers that give the logits. Some classifiers also hold a BatchNorm or a hidden layer."""
-        heads = self.body.get_classifier()
-        return [
-            parameter
-            for layer in nn.ModuleList(heads if isinstance(heads, tuple) else [heads]).modules()
-            if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == self.architecture.classes
-            for parameter in layer.parameters()
-        ]
+        layers = logit_layers(self.body, self.architecture.classes)
+        return [parameter for layer in layers for parameter in layer.parameters()]
 
     @torch.no_grad()
     def accepts(self, height: int, width: int) -> bool:

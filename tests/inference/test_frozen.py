@@ -5,10 +5,11 @@ import pytest
 import torch
 from torch import nn
 
-from rsfast.benchmarks.subjects import random_images, subject
+from rsfast.benchmarks.subjects import subject
 from rsfast.inference import frozen
 from rsfast.inference.folding import fold_batch_norms
 from rsfast.inference.frozen import Frozen, freeze, freeze_at_least_precision, freeze_for_scoring
+from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.device import choose_runtime
 from tests.small import NET, OTHER_NET

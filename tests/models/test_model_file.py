@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from rsfast import RsfastError
-from rsfast.benchmarks.subjects import random_images, subject
+from rsfast.benchmarks.subjects import subject
+from rsfast.inference.probes import random_images
 from rsfast.models import model_file
 from rsfast.models.model_file import read_model, save_model
 from tests.small import NET

@@ -27,6 +27,11 @@ def test_fsts_ten_architectures_train_on_crops_and_whole_images(name):
     assert torch.autograd.grad(logits.sum(), network.head_parameters())[0].any()
 
 
+def test_a_new_classifier_starts_as_a_plain_linear_layer():
+    weight, _ = build_network("mbv2", (32, 32, 3), 10, pretrained=False).head_parameters()
+    assert weight.abs().max().item() == pytest.approx(1280**-0.5, rel=0.01)
+
+
 def test_the_two_speed_members_have_the_papers_sizes():
     assert round(parameters(build_network("hscnn", (32, 32, 3), 17, pretrained=True)) / 1e6, 1) == 2.8
     with torch.device("meta"):
