@@ -1,6 +1,7 @@
 """`bench convert`: from class folders of JPEG files to a raw `.beton` file."""
 
 import io
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -71,6 +72,7 @@ def write_jpegs(folder: Path, count: int, side: int) -> Path:
 
 
 def _convert(source: Path, target: Path) -> None:
+    shutil.rmtree(target, ignore_errors=True)  # as FFCV frees its last file before it writes
     convert_listing(list_folders(source), target)
 
 

@@ -95,10 +95,11 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
     def convert(index: int) -> Converted:
         image = samples[index].decode()
         pixels = layout.conform(image)
+        source, stored_hash = image.pixels if image.original is None else image.original, _hash(pixels)
         return Converted(
             writer.encode(pixels, image.jpeg if pixels is image.pixels else None),
-            _hash(image.pixels if image.original is None else image.original),
-            _hash(pixels),
+            stored_hash if source is pixels else _hash(source),
+            stored_hash,
             image.nodata if image.nodata is not None and (pixels == image.nodata).any() else None,
         )
 

@@ -3,6 +3,7 @@
 import io
 import re
 import warnings
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ PICTURE_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF")
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
 BIG_TIFF_SIGNATURES = (b"II+\0", b"MM\0+")
 JPEG_2000_SIGNATURE = b"\0\0\0\x0cjP  "
+JPEG_SIGNATURE = b"\xff\xd8\xff"
+METADATA_MARKER = b"\xff\xe1"  # starts a JPEG's EXIF or XMP, either of which may give an orientation
 PNG_SIGNATURE = b"\x89PNG"
 PNG_BIT_DEPTH = slice(24, 25)
 PLACEHOLDER_NAME = re.compile(r"((band|layer)[ _]?)?\d*", re.IGNORECASE)  # what GIS tools call unnamed bands
@@ -79,6 +82,12 @@ def _upright(image: Decoded, orientation: int | None) -> Decoded:
 
 
 def _decode_picture(content: bytes) -> Decoded:
+    if simplejpeg and content.startswith(JPEG_SIGNATURE) and METADATA_MARKER not in content:
+        with suppress(ValueError, KeyError):  # an irregular file goes the long way, which says what is wrong
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+            check_image_size(height, width, 4)
+            if colours == "YCbCr":  # spares Pillow's parsing, which holds the GIL
+                return Decoded(simplejpeg.decode_jpeg(content), RGB, jpeg=content)
     try:
         picture: Image.Image = Image.open(io.BytesIO(content), formats=PICTURE_FORMATS)
         check_image_size(picture.height, picture.width, 4)

@@ -96,7 +96,7 @@ def _read_file(path: str) -> bytes:
     if size == 0:  # also keeps a named pipe from blocking for ever
         raise RsfastError("the file is empty.")
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        return file.readall()
+        return file.read(size)
 
 
 def _walk(folder: str, prefix: str, barred: frozenset[str]) -> Iterator[tuple[str, Reader]]:

@@ -35,6 +35,7 @@ RECORDS = {
 
 SMALLEST_PAGE, LARGEST_PAGE = 1 << 21, 1 << 31
 IMAGES_PER_PAGE = 32  # at least, so that little is lost at each page's end
+WRITE_BUFFER = 1 << 17  # gathers small images, so that the GIL changes hands less often
 
 
 def record_type(descriptors: np.ndarray) -> np.dtype:
@@ -91,10 +92,11 @@ class BetonWriter:
         self._page_size = min(max(wanted, SMALLEST_PAGE), LARGEST_PAGE)
         preamble = HEADER.itemsize + self._descriptors.nbytes + self._records.nbytes
         # An image must not cross a page: FFCV would return wrong pixels without a word.
-        page, slot = np.divmod(np.arange(capacity), self._page_size // layout.image_bytes)
+        self._images_per_page = self._page_size // layout.image_bytes
+        page, slot = np.divmod(np.arange(capacity), self._images_per_page)
         first_page = math.ceil(preamble / self._page_size)
         self._offsets = (first_page + page) * self._page_size + slot * layout.image_bytes
-        self._file: BinaryIO = (folder / FILE_NAME).open("wb")
+        self._file: BinaryIO = (folder / FILE_NAME).open("wb", buffering=WRITE_BUFFER)
 
     @staticmethod
     def order(count: int) -> np.ndarray:
@@ -105,7 +107,8 @@ class BetonWriter:
         return pixels.data
 
     def add(self, index: int, payload: bytes | memoryview) -> None:
-        self._file.seek(self._offsets[self._count])
+        if self._count % self._images_per_page == 0:
+            self._file.seek(self._offsets[self._count])
         self._file.write(payload)
         self._count += 1
 
