@@ -119,12 +119,15 @@ def stock_forward(
     compiled: bool = False,
 ) -> Forward:
     """The timm networks as they come, for inference."""
-    dtype = DTYPES[precision]
+    # Eagerly, cast weights are fastest; compiled, autocast is, by a third on a CPU.
+    dtype = torch.float32 if compiled else DTYPES[precision]
+    casting = Runtime(device, precision if compiled else "fp32")
     module = copy.deepcopy(model).eval().requires_grad_(False).to(device, dtype, memory_format=layout)  # type: ignore[call-overload]
 
     @torch.no_grad()
     def forward(images: Tensor) -> Tensor:
-        return module(images.to(dtype, memory_format=layout))
+        with casting.autocast():
+            return module(images.to(dtype, memory_format=layout))
 
     if not compiled:
         return forward
