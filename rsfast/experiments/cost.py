@@ -23,7 +23,7 @@ def plan(trainings: Iterable[Training]) -> list[dict[str, Any]]:
     rows = []
     for training in {each.key(): each for each in trainings}.values():
         study, finished = training.study, training.is_finished()
-        stages = training.recipe.stages(len(study.split.train))
+        stages = study.stages(training.recipe)
         rows.append(
             {
                 "model": training.model,
@@ -47,7 +47,7 @@ def _seconds(training: Training) -> float:
     )
     images, tests = len(study.split.train), len(study.split.test)
     seconds = 0.0
-    for stage in recipe.stages(images):
+    for stage in study.stages(recipe):
         seconds += (
             stage.epochs * images * (stage.chain.crop or 1) ** 2 * (PASSES_PER_STEP * own + sum(teachers))
             + tests * own

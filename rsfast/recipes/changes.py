@@ -25,7 +25,7 @@ class Changes:
                 ["epochs", "teacher_epochs"] + ["closing_epochs"] * bool(recipe.closing_epochs), self.epochs
             )
         if self.batch_size is not None:
-            implied |= {"batch_size": self.batch_size, "least_steps": 0}
+            implied |= {"batch_size": self.batch_size, "least_steps": 0, "cpu_batch_pixels": 0}
         for key, value in (implied | self.set).items():
             recipe = _replace_at(recipe, _path_to(key, recipe), _parsed(value))
         if recipe.head == "zero" and recipe.distillation.loss == "dist" and not recipe.distillation.ramp:

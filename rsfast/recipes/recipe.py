@@ -18,12 +18,16 @@ class Recipe(Validated):
     head: Literal["random", "zero"] = "random"  # how a new classifier starts
     least_side: Whole = 0  # smaller images are enlarged to it inside the model
     least_steps: Whole = 0  # the batch is halved until an epoch has this many
+    cpu_batch_pixels: Whole = 0  # and on a CPU, until it holds no more than this; 0 for no bound
     closing_epochs: Whole = 0  # of a second stage, which is the first without its crop
     closing_rate: Positive = 1e-5
     best_epoch: bool = False  # under the paper protocol, keep the last stage's best epoch on the test set
 
-    def stages(self, images: int) -> list[Stage]:
+    def stages(self, images: int, pixels_on_cpu: int = 0) -> list[Stage]:
+        """For a training set of `images`, each of which has `pixels_on_cpu` if a CPU is to train on it."""
         batch_size = self.stage.batch_size
+        while 0 < self.cpu_batch_pixels < batch_size * pixels_on_cpu and batch_size >= 4:
+            batch_size //= 2
         while images < self.least_steps * batch_size and batch_size // 2 >= SMALLEST_BATCH:
             batch_size //= 2
         first = replace(self.stage, batch_size=batch_size)
@@ -62,6 +66,8 @@ FAST = Recipe(
     teacher_epochs=20,
     distillation=Distillation(ramp=0.15),
     head="zero",
+    least_steps=16,
+    cpu_batch_pixels=16 * 256**2,  # B3 on 64 such images would take 20 GB
 )
 SLT = Recipe(
     "slt",

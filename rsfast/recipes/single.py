@@ -38,7 +38,7 @@ def train(
 def training_order(
     study: Study, recipe: Recipe, model: str, out: Path | None = None, teacher: Run | None = None
 ) -> Order:
-    settings = study.identity() | {"model": model_identity(model), "recipe": recipe.training_identity()}
+    settings = study.identity(recipe) | {"model": model_identity(model)}
     if teacher:
         settings |= {
             "teacher": model_identity(str(teacher.model)),
@@ -56,7 +56,7 @@ def _train(study: Study, recipe: Recipe, name: str, teacher: Run | None, folder:
         model.card = model.card.having_seen(teacher_model.card)
     study.record(folder, study.runtime.for_training(model))
     networks = [network, *(teacher_model.networks if teacher_model else [])]
-    stages = [_with_accepted_crop(stage, networks) for stage in recipe.stages(len(study.split.train))]
+    stages = [_with_accepted_crop(stage, networks) for stage in study.stages(recipe)]
     metrics: dict[str, Any] = {"protocol": model.card.protocol}
     curve: Curve = []
     earlier_scores = []

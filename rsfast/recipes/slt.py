@@ -30,7 +30,7 @@ def teaching_order(
     study: Study, recipe: Recipe, teachers: Sequence[str] | None, out: Path | None = None
 ) -> Order:
     members = list(map(model_identity, member_names(teachers)))
-    settings = study.identity() | {"teachers": members, "recipe": recipe.for_teachers().training_identity()}
+    settings = study.identity(recipe.for_teachers()) | {"teachers": members}
     return Order.named(study.home, f"teach-{study.data.name}", settings, out)
 
 

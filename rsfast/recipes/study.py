@@ -12,6 +12,7 @@ from rsfast.data.loaders import Loader, open_loader
 from rsfast.data.scaling import Scaling, fit_scaling
 from rsfast.data.splits import Split, make_split
 from rsfast.models.classifier import Card, Protocol
+from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.runs import ENVIRONMENT, SPLIT, digest
 from rsfast.runtime import files
 from rsfast.runtime.device import Runtime
@@ -91,6 +92,10 @@ class Study:
             tested=np.unique(data.hashes[split.test]),
         )
 
+    def stages(self, recipe: Recipe) -> list[Stage]:
+        height, width = (max(side, recipe.least_side) for side in self.data.shape[:2])
+        return recipe.stages(len(self.split.train), height * width * (self.runtime.device.type == "cpu"))
+
     def feed(self, stage: Stage, stage_number: int = 0) -> Feed:
         if len(self.split.train) < 2:
             raise RsfastError("The split leaves one training image. Add images, or raise --train-ratio.")
@@ -133,5 +138,11 @@ class Study:
             "protocol": self.protocol,
         }
 
-    def identity(self) -> dict[str, Any]:
-        return self.data_identity() | {"seed": self.seed, "pretrained": self.pretrained}
+    def identity(self, *recipes: Recipe) -> dict[str, Any]:
+        """All that shapes what `recipes` train here, but for the architectures and any teacher."""
+        return self.data_identity() | {
+            "seed": self.seed,
+            "pretrained": self.pretrained,
+            "recipes": [recipe.training_identity() for recipe in recipes],
+            "batch_sizes": [self.stages(recipe)[0].batch_size for recipe in recipes],
+        }

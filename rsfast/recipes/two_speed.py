@@ -34,8 +34,7 @@ def recipes(changes: Changes) -> tuple[Recipe, Recipe]:
 
 def two_speed(study: Study, changes: Changes, slow: str, out: Path | None = None) -> Run:
     """The paper's staggered schedule, T1 to T4."""
-    identities = [recipe.training_identity() for recipe in recipes(changes)]
-    settings = study.identity() | {"slow": model_identity(slow), "recipes": identities}
+    settings = study.identity(*recipes(changes)) | {"slow": model_identity(slow)}
     order = Order.named(study.home, f"two-speed-{study.data.name}", settings, out)
     return order.fill(partial(_two_speed, study, changes, slow))
 

@@ -36,7 +36,7 @@ def update(new: Study, changes: Changes, model: Path, major: bool, out: Path | N
     changes = Changes(**old.lineage.changes).then(changes)
     study = _combined_study(new, old, old.lineage)
     study.check_unseen(old.card, str(model))
-    settings = study.identity() | {
+    settings = study.identity(*recipes(changes)) | {
         "earlier": model_identity(str(model)),
         "major": major,
         "changes": asdict(changes),

@@ -40,6 +40,12 @@ def test_the_two_speed_batch_shrinks_on_small_data_unless_it_was_given():
     assert Changes(batch_size=256).apply("hscnn").stages(2500)[0].batch_size == 256
 
 
+def test_fast_bounds_the_batch_of_large_images_on_a_cpu_unless_it_was_given():
+    sizes = [Changes().apply("fast").stages(6300, side**2)[0].batch_size for side in (0, 64, 256, 600)]
+    assert sizes == [64, 64, 16, 2]
+    assert Changes(batch_size=64).apply("fast").stages(6300, 256**2)[0].batch_size == 64
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
