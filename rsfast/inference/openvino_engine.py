@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -30,7 +31,7 @@ class OpenVinoEngine:
             "NUM_STREAMS": min(threads, batch_size // self._chunk),
             "ENABLE_CPU_PINNING": False,  # the cores are shared with PyTorch and the decoders
         }
-        self._requests = openvino.AsyncInferQueue(openvino.Core().compile_model(graph, "CPU", settings))
+        self._requests = openvino.AsyncInferQueue(_core().compile_model(graph, "CPU", settings))
         self._requests.set_callback(_collect)
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -57,6 +58,12 @@ class _ChannelsLastInput(nn.Module):
 def _collect(request: Any, destination: tuple[dict[int, Tensor], int]) -> None:
     logits, index = destination
     logits[index] = torch.from_numpy(request.get_output_tensor().data.copy())
+
+
+@cache
+def _core() -> Any:
+    """Only one: each swaps the signal stack, and after two end out of turn any signal is a crash."""
+    return _import_without_telemetry().Core()
 
 
 def _import_without_telemetry() -> ModuleType:

@@ -1,4 +1,5 @@
 import math
+import subprocess
 import sys
 
 import pytest
@@ -58,6 +59,24 @@ def test_openvino_gives_pytorchs_logits_for_any_batch(names, mix):
         images = random_images(model.card, count)
         assert error(engine(images), model(images)) < 1e-4
     assert sys.modules["openvino_telemetry"] is None
+
+
+def test_ctrl_c_still_works_after_engines_are_dropped():
+    program = """
+import gc, signal, torch
+from rsfast.inference.openvino_engine import OpenVinoEngine
+model, example = torch.nn.Conv2d(3, 2, 1), torch.rand(1, 3, 4, 4)
+first, second = (OpenVinoEngine(model, example, "fp32", 1) for _ in range(2))
+del first
+gc.collect()
+del second
+gc.collect()
+signal.raise_signal(signal.SIGINT)
+"""
+    assert (
+        "KeyboardInterrupt"
+        in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    )
 
 
 @pytest.mark.parametrize(("flipped", "precision"), [(1, "bf16"), (2, "fp32")])
