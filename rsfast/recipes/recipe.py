@@ -19,6 +19,7 @@ class Recipe(Validated):
     least_side: Whole = 0  # smaller images are enlarged to it inside the model
     least_steps: Whole = 0  # the batch is halved until an epoch has this many
     cpu_batch_pixels: Whole = 0  # and on a CPU, until it holds no more than this; 0 for no bound
+    rate_follows_batch: bool = False  # a batch lowered by these lowers the rate by its square root
     closing_epochs: Whole = 0  # of a second stage, which is the first without its crop
     closing_rate: Positive = 1e-5
     best_epoch: bool = False  # under the paper protocol, keep the last stage's best epoch on the test set
@@ -30,7 +31,10 @@ class Recipe(Validated):
             batch_size //= 2
         while images < self.least_steps * batch_size and batch_size // 2 >= SMALLEST_BATCH:
             batch_size //= 2
-        first = replace(self.stage, batch_size=batch_size)
+        share = batch_size / self.stage.batch_size if self.rate_follows_batch else 1
+        first = replace(
+            self.stage, batch_size=batch_size, learning_rate=self.stage.learning_rate * share**0.5
+        )
         if not self.closing_epochs:
             return [first]
         uncropped = replace(first.chain, crop=0)
@@ -95,13 +99,20 @@ _TWO_SPEED = Stage(
     chain=replace(_GEOMETRY_AND_COLOUR, jitter=1, hue=0, rotation=0),
     decay="constant",
 )
-HSCNN = Recipe("hscnn", replace(_TWO_SPEED, dense_penalty=1e-4), teacher_epochs=10, least_steps=32)
+HSCNN = Recipe(
+    "hscnn",
+    replace(_TWO_SPEED, dense_penalty=1e-4),
+    teacher_epochs=10,
+    least_steps=32,
+    rate_follows_batch=True,
+)
 VIT = Recipe(
     "vit",
     replace(_TWO_SPEED, learning_rate=1e-4, weight_decay=0.01),
     teacher_epochs=10,
     least_side=64,
     least_steps=32,
+    rate_follows_batch=True,
 )
 
 RECIPES = {recipe.name: recipe for recipe in (FAST, SLT, FST, HSCNN, VIT)}

@@ -37,6 +37,7 @@ def test_text_becomes_values_at_any_depth():
 def test_the_two_speed_batch_shrinks_on_small_data_unless_it_was_given():
     sizes = [Changes().apply("hscnn").stages(images)[0].batch_size for images in (317_129, 2500, 10)]
     assert sizes == [256, 64, 16]
+    assert Changes().apply("vit").stages(2500)[0].learning_rate == 5e-5
     assert Changes(batch_size=256).apply("hscnn").stages(2500)[0].batch_size == 256
 
 
