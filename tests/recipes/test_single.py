@@ -172,6 +172,21 @@ def test_an_unused_validation_folder_does_not_become_test_data(tmp_path):
     assert rsfast.evaluate(run.model, device="cpu")["test"] == run.test
 
 
+def test_balanced_sampling_shows_a_rare_class_as_often_as_the_others(scenes, tmp_path, monkeypatch):
+    shutil.copytree(scenes, tmp_path / "skewed", ignore=shutil.ignore_patterns("lake_00[12]*"))
+    shown, epoch = [], Step.epoch
+
+    def watched(step, number):
+        shown.append(torch.cat([drawn.labels for drawn in step.feed.draws(number)]).eq(2).float().mean())
+        return epoch(step, number)
+
+    monkeypatch.setattr(Step, "epoch", watched)
+    data = rsfast.convert(tmp_path / "skewed")
+    for balance in "none", "sampling":
+        rsfast.train(data, model=NET, set={"balance": balance}, **QUICK)
+    assert shown[0] < 0.2 < 0.28 < shown[1]
+
+
 def test_too_few_images_are_refused(tmp_path):
     data = rsfast.convert(write_scenes(tmp_path / "few", classes=2, per_class=2, size=32))
     with pytest.raises(RsfastError, match="one training image"):
