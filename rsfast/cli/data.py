@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from rsfast.cli.options import given
 from rsfast.cli.output import JsonFlag, print_json, print_table
 
 
@@ -24,8 +25,8 @@ def convert(
     """Decode labelled images once, into a dataset that trains fast."""
     from rsfast.api import data as api
 
-    chosen = {} if format is None else {"format": format}
-    data = api.convert(dataset, source=source, name=name, size=size, bands=bands, skip_bad=skip_bad, **chosen)
+    options = given(source=source, name=name, size=size, bands=bands, format=format)
+    data = api.convert(dataset, skip_bad=skip_bad, **options)
     if as_json:
         print_json(api.summarise_dataset(data))
     else:

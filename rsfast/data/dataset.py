@@ -54,6 +54,11 @@ class Dataset:
         self.layout = Layout(self.shape[:2], self.bands, self.dtype, self.source_bands)
         self.store = STORES[self.format](path, self.layout)
 
+    @property
+    def reference(self) -> str:
+        """What `open_dataset` finds it by: its name in the home folder, and its path elsewhere."""
+        return self.name if self.path.parent == datasets_folder() else str(self.path)
+
     def __len__(self) -> int:
         return len(self.labels)
 

@@ -16,7 +16,7 @@ from rsfast.runtime.console import note
 from rsfast.runtime.device import DTYPES, Precision, Runtime, has_bf16
 from rsfast.runtime.graphs import Replayed
 
-# Preparing an engine takes seconds on a CPU and about a minute on a GPU; less work does not repay it.
+# Less work does not repay preparing an engine. The GPU's bound is an estimate, not a measurement.
 PIXELS_WORTH_AN_ENGINE = {"cpu": 200 * 256**2, "cuda": 200_000 * 256**2}
 PIXELS_PER_BATCH = {"cpu": 16 * 256**2, "cuda": 128 * 256**2}
 LEAST_AGREEMENT = 0.995

@@ -61,9 +61,9 @@ def _train(study: Study, recipe: Recipe, name: str, teacher: Run | None, folder:
     curve: Curve = []
     earlier_scores = []
     for number, stage in enumerate(stages, start=1):
-        title = f"{'Distilling into' if teacher else 'Training'} {Path(name).name}" + f", step {number}" * (
-            len(stages) > 1
-        )
+        title = f"{'Distilling into' if teacher else 'Training'} {Path(name).name}"
+        if len(stages) > 1:
+            title += f", step {number}"
         note(f"{title}: {stage.epochs} epochs over {len(study.split.train):,} images, in {folder}")
         teaching = None
         if teacher and teacher_model:

@@ -40,9 +40,7 @@ def distill(
     if teacher := _last_taught(study, recipe, teachers):
         note(f"Using the teachers that `teach` last made for this data, split and recipe: {teacher.path}")
     else:
-        start_model(
-            study, recipe, student
-        )  # a student that cannot start should fail before the teachers train
+        start_model(study, recipe, student)  # so that a bad student fails before the teachers train
         teacher = teach(study, recipe, teachers)
     return train(study, recipe, student, out, teacher)
 

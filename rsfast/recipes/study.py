@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from rsfast.data.dataset import Dataset, datasets_folder
+from rsfast.data.dataset import Dataset
 from rsfast.data.loaders import Loader, open_loader
 from rsfast.data.scaling import Scaling, fit_scaling
 from rsfast.data.splits import Split, make_split
@@ -37,9 +37,8 @@ class Study:
     home: Path = field(default_factory=files.home)
     fixed_split: Split | None = None
     fixed_scaling: Scaling | None = None
-    _loaders: dict[str, Loader] = field(
-        default_factory=dict
-    )  # `replace` shares it, and so one copy on the GPU
+    # `replace` shares this between studies, and so one copy of the data on the GPU.
+    _loaders: dict[str, Loader] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.protocol not in get_args(Protocol):
@@ -85,7 +84,7 @@ class Study:
             size=data.shape[:2],
             dtype=data.dtype,
             scaling=self.scaling,
-            dataset=data.name if data.path.parent == datasets_folder() else str(data.path),
+            dataset=data.reference,
             protocol=self.protocol,
             dataset_hash=data.content_hash,
             seen=seen,

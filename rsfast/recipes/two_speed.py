@@ -78,7 +78,7 @@ def _two_speed(study: Study, changes: Changes, slow: str, folder: Path) -> dict[
             slow_member = Member.of(slow, train(share, slow_recipe, slow))
         elif slow_member:
             slow_member = slow_member.on_new_validation(share)
-        lineage = lineage.next(major, share.card().dataset, share.hashes())
+        lineage = lineage.next(major, share.data.reference, share.hashes())
         ensemble, report = assemble(share, fast_member, slow_member, lineage)
         path = folder / (MODEL_NAME if number == INCREMENTS else f"T{number}.safetensors")
         save_model(ensemble, path)

@@ -46,7 +46,7 @@ def update(new: Study, changes: Changes, model: Path, major: bool, out: Path | N
 
 
 def _combined_study(new: Study, old: Classifier, lineage: Lineage) -> Study:
-    earlier = [_open_earlier(name) for name in lineage.datasets if name != new.card().dataset]
+    earlier = [_open_earlier(name) for name in lineage.datasets if name != new.data.reference]
     for each in *earlier, new.data:
         old.card.check_input(each)
     # Earlier classes keep their places, so a member that lacks the newest ones lacks only the last outputs.
@@ -102,7 +102,7 @@ def _update(
         kept = Classifier(old.card, old.networks[1:])
         slow = Member(lineage.slow, kept, held_out_logits(study, kept))
     fast = Member.of(FAST, train(study, fast_recipe, FAST))
-    successor = replace(lineage, changes=asdict(changes)).next(major, study.card().dataset, study.hashes())
+    successor = replace(lineage, changes=asdict(changes)).next(major, study.data.reference, study.hashes())
     ensemble, report = assemble(study, fast, slow, successor)
     study.record(folder)
     save_model(ensemble, folder / MODEL_NAME)
