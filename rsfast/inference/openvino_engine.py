@@ -17,7 +17,7 @@ PIXELS_PER_REQUEST = 256 * 256
 
 class OpenVinoEngine:
     def __init__(self, model: nn.Module, example: Tensor, precision: Precision, batch_size: int) -> None:
-        openvino = _import_without_telemetry()
+        openvino = import_openvino()
         height, width = example.shape[2:]
         threads = torch.get_num_threads()
         self._chunk = max(1, min(batch_size // threads, PIXELS_PER_REQUEST // (height * width)))
@@ -31,7 +31,7 @@ class OpenVinoEngine:
             "NUM_STREAMS": min(threads, batch_size // self._chunk),
             "ENABLE_CPU_PINNING": False,  # the cores are shared with PyTorch and the decoders
         }
-        self._requests = openvino.AsyncInferQueue(_core().compile_model(graph, "CPU", settings))
+        self._requests = openvino.AsyncInferQueue(core().compile_model(graph, "CPU", settings))
         self._requests.set_callback(_collect)
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -61,12 +61,12 @@ def _collect(request: Any, destination: tuple[dict[int, Tensor], int]) -> None:
 
 
 @cache
-def _core() -> Any:
+def core() -> Any:
     """Only one: each swaps the signal stack, and after two end out of turn any signal is a crash."""
-    return _import_without_telemetry().Core()
+    return import_openvino().Core()
 
 
-def _import_without_telemetry() -> ModuleType:
+def import_openvino() -> ModuleType:
     # OpenVINO reports its use over the network from the moment of import, unless this module is missing.
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino

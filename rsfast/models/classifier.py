@@ -32,6 +32,7 @@ class Card:
     protocol: Protocol
     seen: np.ndarray  # content hashes of the images that it trained and validated on
     tested: np.ndarray  # and of its run's test images
+    pixel_metres: float | None = None  # the side of a pixel on the ground, where the training data gave it
 
     @property
     def shape(self) -> tuple[int, int, int]:

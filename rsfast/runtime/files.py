@@ -13,6 +13,11 @@ def home() -> Path:
     return Path(os.environ.get("RSFAST_HOME") or "rsfast-home").expanduser().absolute()
 
 
+def cache_folder() -> Path:
+    """For what belongs to this machine and not to a project: compiled kernels and choices among them."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rsfast")
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write; it becomes `path` only if the block finishes."""
