@@ -87,6 +87,7 @@ def summarise_dataset(data: Dataset) -> dict[str, Any]:
         "shape": data.shape,
         "dtype": data.dtype,
         "bands": data.bands,
+        "pixel_metres": data.pixel_metres,
         "format": data.format,
         "skipped": len(data.skipped),
     }

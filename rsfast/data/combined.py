@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 
 from rsfast.data.dataset import Dataset
+from rsfast.data.ground import typical_metres
 
 
 class CombinedDataset(Dataset):
@@ -32,6 +33,7 @@ class CombinedDataset(Dataset):
         self.labels, self.groups = np.concatenate(labels), np.concatenate(groups)
         self.hashes = np.array([data.hashes[index] for data, index in places], np.uint64)
         self.parts = np.full(len(places), -1)
+        self.pixel_metres = typical_metres([data.pixel_metres for data, _ in places])
         self.paths = tuple(f"{data.name}:{data.paths[index]}" for data, index in places)
         self.content_hash = xxhash.xxh3_128_hexdigest(
             repr((self.classes, [each.content_hash for each in datasets])).encode()

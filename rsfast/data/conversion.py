@@ -1,6 +1,7 @@
 """Decoding a listing's images once, into a dataset folder."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import compress
@@ -12,6 +13,7 @@ import xxhash
 
 from rsfast.data.catalogue import USUAL_TRAIN_RATIO, Entry
 from rsfast.data.dataset import FORMAT_VERSION, MANIFEST, SAMPLES, Dataset, fingerprint
+from rsfast.data.ground import Grid, pixel_metres, typical_metres
 from rsfast.data.layout import Layout
 from rsfast.data.parallel import try_each
 from rsfast.data.publishing import publishing
@@ -27,6 +29,7 @@ Writer = BetonWriter | ShardWriter
 
 DEFAULT_FORMAT = "ffcv"
 WRITERS: dict[str, type[Writer]] = {"ffcv": BetonWriter, "dali": ShardWriter}
+MEASURED_IMAGES = 50  # for the pixel size, which takes longer to find than a small image does to decode
 
 
 class Converted(NamedTuple):
@@ -34,6 +37,7 @@ class Converted(NamedTuple):
     source_hash: int
     stored_hash: int
     nodata: float | None  # only if the image has such pixels
+    grid: Grid | None
 
 
 class Stored(NamedTuple):
@@ -43,6 +47,7 @@ class Stored(NamedTuple):
     source_hashes: np.ndarray
     stored_hashes: np.ndarray
     nodata: float | None
+    pixel_metres: float | None
     skipped: list[str]
 
 
@@ -82,6 +87,7 @@ def convert_listing(
             "source": source,
             "default_train_ratio": entry.train_ratio if entry else USUAL_TRAIN_RATIO,
             **meaning,
+            "pixel_metres": stored.pixel_metres,
             "content_hash": xxhash.xxh3_128_hexdigest(b"".join(map(bytes, content))),
             "files": {path.name: fingerprint(path) for path in sorted(folder.iterdir())},
             "skipped": stored.skipped,
@@ -101,12 +107,15 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
             stored_hash if source is pixels else _hash(source),
             stored_hash,
             image.nodata if image.nodata is not None and (pixels == image.nodata).any() else None,
+            image.grid,
         )
 
     hashes = np.zeros((2, len(samples)), np.uint64)
     usable = np.ones(len(samples), bool)
     problems: dict[str, RsfastError] = {}
     nodata_examples: dict[float, str] = {}
+    sizes: list[float | None] = []
+    measure_every = math.ceil(len(samples) / MEASURED_IMAGES)
     order = writer.order(len(samples)).tolist()
     with progress("Converting", len(samples)) as advance:
         for index, result in zip(order, try_each(convert, order, layout.image_bytes), strict=True):
@@ -118,6 +127,8 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
             hashes[:, index] = result.source_hash, result.stored_hash
             if result.nodata is not None:
                 nodata_examples.setdefault(result.nodata, samples[index].path)
+            if index % measure_every == 0:
+                sizes.append(_stored_metres(result.grid, layout))
 
     if problems:
         report = name_problems(problems, len(samples))
@@ -126,7 +137,14 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
         note(f"{report}\nThey were left out.")
     source_hashes, stored_hashes = hashes[:, usable]
     kept = list(compress(samples, usable))
-    return Stored(kept, source_hashes, stored_hashes, _only_nodata(nodata_examples), sorted(problems))
+    nodata = _only_nodata(nodata_examples)
+    return Stored(kept, source_hashes, stored_hashes, nodata, typical_metres(sizes), sorted(problems))
+
+
+def _stored_metres(grid: Grid | None, layout: Layout) -> float | None:
+    if grid is None or (metres := pixel_metres(grid)) is None:
+        return None
+    return metres * math.sqrt(grid.width * grid.height / math.prod(layout.size))
 
 
 def _table(stored: Stored, classes: Sequence[str]) -> dict[str, np.ndarray]:

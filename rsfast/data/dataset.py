@@ -42,6 +42,7 @@ class Dataset:
         self.shape: tuple[int, int, int] = tuple(manifest["shape"])
         self.dtype: str = manifest["dtype"]
         self.nodata: float | None = manifest["nodata"]
+        self.pixel_metres: float | None = manifest.get("pixel_metres")  # of a stored pixel, on the ground
         self.default_train_ratio: float = manifest["default_train_ratio"]
         self.content_hash: str = manifest["content_hash"]
         self.paths: tuple[str, ...] = tuple(manifest["paths"])

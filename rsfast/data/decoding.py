@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from rsfast.data.ground import Grid
 from rsfast.data.limits import check_image_size
 from rsfast.runtime.errors import RsfastError
 
@@ -45,6 +46,7 @@ class Decoded(NamedTuple):
     nodata: float | None = None
     jpeg: bytes | None = None  # the file, if any JPEG decoder gives these very pixels from it
     original: np.ndarray | None = None  # what identifies the image, if `pixels` is one form of several
+    grid: Grid | None = None  # where the pixels lie, if the file says
 
 
 def decode(content: bytes) -> Decoded:
@@ -121,7 +123,7 @@ def _decode_raster(content: bytes, driver: str) -> Decoded:
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
     try:
         with rasterio.MemoryFile(content) as file, file.open(driver=driver) as raster:
-            return _read_raster(raster)
+            return _read_raster(raster)._replace(grid=Grid.of(raster) if raster.crs else None)
     except (rasterio.errors.RasterioError, TypeError) as error:
         raise RsfastError(f"cannot be decoded ({error.__cause__ or error}).") from error
 
