@@ -10,17 +10,15 @@ from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import CHAINS, Chain
 from rsfast.augment.parameters import draw
 from rsfast.data.dataset import Dataset
-from rsfast.data.decoding import RGB
-from rsfast.data.layout import band_key
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import fit_scaling
+from rsfast.reporting.pictures import picture_of, shown_band_names
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import atomic
 
 SAMPLES = 6  # of each class
 MOST_CLASSES = 200
 TILE, GAP, CAPTION = 96, 4, 22  # in pixels
-SENTINEL_2_RGB = ("B04", "B03", "B02")
 SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
@@ -31,15 +29,13 @@ def save_contact_sheet(data: Dataset, path: Path, chain: Chain = CHAINS["uniform
     random = np.random.default_rng(0)
     labels = np.unique(data.labels)[:MOST_CLASSES]
     scaling = fit_scaling(data, np.arange(len(data)))
-    shown = _shown_bands(data.bands)
     half = SAMPLES * (TILE + GAP) + 4 * GAP
     sheet = Image.new("RGB", (2 * half, (len(labels) + 1) * (TILE + CAPTION) - TILE + GAP), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(14)
 
     rows = [random.permutation(np.flatnonzero(data.labels == label))[:SAMPLES] for label in labels]
-    bands = ", ".join(data.bands[band] for band in dict.fromkeys(shown))
     for left, title, each in (
-        (GAP, f"as stored ({bands})", CHAINS["none"]),
+        (GAP, f"as stored ({shown_band_names(data.bands)})", CHAINS["none"]),
         (half + GAP, "augmented", chain),
     ):
         pen.text((left, GAP), title, "gray", font)
@@ -49,17 +45,8 @@ def save_contact_sheet(data: Dataset, path: Path, chain: Chain = CHAINS["uniform
             pen.text((left, top + GAP), data.classes[label], "black", font)
             raw = RawBatch.of(torch.from_numpy(np.stack([data[index][0] for index in indices])))
             images = augment(raw, torch.from_numpy(draw(each, (row,), 1, len(indices), data.shape)[0]))
-            for column, image in enumerate((images[:, shown] * 255).round().byte().permute(0, 2, 3, 1)):
-                tile = Image.fromarray(image.numpy()).resize((TILE, TILE))
+            for column, image in enumerate(images):
+                tile = picture_of(image, data.bands, TILE)
                 sheet.paste(tile, (left + column * (TILE + GAP), top + CAPTION))
     with atomic(path) as scratch:
         sheet.save(scratch)
-
-
-def _shown_bands(bands: tuple[str, ...]) -> list[int]:
-    """True colour where the names allow; otherwise the first three bands, or the first as grey."""
-    keys = list(map(band_key, bands))
-    for names in (RGB, SENTINEL_2_RGB):
-        if all(band_key(name) in keys for name in names):
-            return [keys.index(band_key(name)) for name in names]
-    return [0, 1, 2] if len(bands) >= 3 else [0, 0, 0]

@@ -1,0 +1,218 @@
+"""A run folder of any kind, as the plain record that a report is made from."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from rsfast.api.report_sources import MissingError, find_member, find_teacher, find_test_images, stored_logits
+from rsfast.api.report_timing import Stopwatch
+from rsfast.inference.metrics import Evaluation
+from rsfast.models.classifier import Classifier
+from rsfast.models.model_file import read_model
+from rsfast.models.network import Network
+from rsfast.recipes.recipe import FAST
+from rsfast.recipes.runs import CURVES, ENVIRONMENT, SPLIT, Run, digest
+from rsfast.reporting.inspection import inspect
+from rsfast.reporting.naming import network_name, without_folders
+from rsfast.reporting.records import Curve, Inspection, Result, RunRecord, Sweep
+from rsfast.runtime.files import read_json
+
+TEACHER, TWO_SPEED = "teacher", "two-speed"
+ROLES = "fast", "slow"  # of the two-speed members, in the order of their networks
+
+Metrics = dict[str, Any]
+
+
+def record_of(run: Run, stopwatch: Stopwatch, detailed: bool) -> RunRecord:
+    """Unless `detailed`, without the curves and without looking at any image."""
+    return _Reader(run, read_model(run.model), stopwatch).record(detailed)
+
+
+@dataclass
+class _Reader:
+    run: Run
+    model: Classifier
+    stopwatch: Stopwatch
+    missing: list[str] = field(default_factory=list)
+
+    def record(self, detailed: bool) -> RunRecord:
+        metrics, card = self.run.metrics, self.model.card
+        class_sizes = sorted((name, each["samples"]) for name, each in metrics["per_class"].items())
+        return RunRecord(
+            title=f"{self.name} on {self.settings['dataset']}",
+            protocol=metrics["protocol"],
+            test_set=digest([card.tested.tolist(), class_sizes]),
+            facts=self._facts(),
+            evaluation=Evaluation(
+                test=metrics["test"], per_class=metrics["per_class"], confusion=metrics["confusion"]
+            ),
+            result=self._result(self.name, metrics, self.model.networks),
+            relatives=self._relatives(),
+            stages=[*self._stages(), *self._update_comparison()],
+            curves=self._curves() if detailed else {},
+            sweep=self._sweep(),
+            inspection=self._inspection() if detailed else None,
+            missing=self.missing,
+        )
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return self.run.settings()
+
+    @cached_property
+    def part_sizes(self) -> dict[str, int]:
+        return {part: len(paths) for part, paths in read_json(self.run.path / SPLIT).items()}
+
+    @cached_property
+    def name(self) -> str:
+        metrics = self.run.metrics
+        if "fast" in metrics:
+            return f"{TWO_SPEED} {metrics['version']}"
+        if "members" in metrics:
+            return TEACHER
+        recipes = [each["name"] for each in self.settings.get("recipes", []) if each["name"] != FAST.name]
+        name = network_name(self.model.networks[0]) + " student" * ("teacher" in metrics)
+        return name + "".join(f" ({recipe})" for recipe in recipes if recipe != name)
+
+    @cached_property
+    def teacher(self) -> tuple[Run, Classifier] | None:
+        if "teacher" not in self.run.metrics:
+            return None
+        try:
+            run = find_teacher(self.run)
+        except MissingError as error:
+            self.missing.append(f"{error}, so it has its scores here, but no size, speed or Grad-CAM.")
+            return None
+        return run, read_model(run.model)
+
+    @cached_property
+    def ensemble_metrics(self) -> Metrics:
+        """A student's teacher's, and otherwise the run's own."""
+        return self.run.metrics.get("teacher", self.run.metrics)
+
+    @cached_property
+    def members(self) -> list[tuple[str, Metrics, Sequence[Network]]]:
+        """The name, scores and, if it can be told, the network of each of the ensemble's members."""
+        metrics = self.ensemble_metrics
+        reports = metrics.get("members") or [metrics[role] for role in ROLES if role in metrics]
+        networks = self.teacher[1].networks if self.teacher else self.model.networks
+        # A member that is an ensemble itself has added several networks.
+        if len(networks) != len(reports) or ("teacher" in self.run.metrics and not self.teacher):
+            return [(without_folders(each["name"]), each, ()) for each in reports]
+        return [(network_name(net), each, [net]) for each, net in zip(reports, networks, strict=True)]
+
+    @cached_property
+    def member_runs(self) -> list[Run | None]:
+        own_members = [] if "teacher" in self.run.metrics else self.members
+        return [find_member(self.run, report) for _, report, _ in own_members]
+
+    def _result(self, name: str, metrics: Metrics, networks: Sequence[Network]) -> Result:
+        return Result(
+            name,
+            metrics["test"],
+            data_share=self._share(self.part_sizes["train"]),
+            training_seconds=metrics["training_seconds"] or None,  # 0 for a member that came as a file
+            parameters=sum(each.numel() for network in networks for each in network.parameters()) or None,
+            images_per_second=self.stopwatch.images_per_second(self.model.card, networks)
+            if networks
+            else None,
+            confusion=metrics.get("confusion"),
+        )
+
+    def _share(self, images: int) -> float:
+        return images / sum(self.part_sizes.values())
+
+    def _relatives(self) -> list[Result]:
+        members = [self._result(*member) for member in self.members] if len(self.members) > 1 else []
+        # A member that was not trained for this run has learnt from other data than the run's share.
+        members = [each if each.training_seconds else replace(each, data_share=None) for each in members]
+        if self.teacher:
+            return [self._result(TEACHER, self.teacher[0].metrics, self.teacher[1].networks), *members]
+        if "teacher" in self.run.metrics:
+            return [self._result(TEACHER, self.ensemble_metrics, ()), *members]
+        return members
+
+    def _stages(self) -> Iterator[Result]:
+        for stage in self.run.metrics.get("stages", []):
+            title, share = stage["name"], self._share(stage["images"]) if "images" in stage else None
+            yield Result(self.name, stage["test"], title, share, stage.get("training_seconds"))
+            if "second_test" in stage:
+                yield Result(self.name, stage["second_test"], f"{title}, second test set")
+            if "slow" in stage:
+                for role, (name, _, _) in zip(ROLES, self.members, strict=True):
+                    yield Result(name, stage[role]["test"], title, share, stage[role]["training_seconds"])
+
+    def _update_comparison(self) -> Iterator[Result]:
+        metrics = self.run.metrics
+        for images, tests in metrics.get("comparison", {}).items():
+            yield Result(self.name, tests["new"], f"{metrics['version']} on {images} test images")
+            yield Result(f"version {metrics['earlier_version']}", tests["old"])
+
+    def _curves(self) -> dict[str, Curve]:
+        names = [name for name, _, _ in self.members] if len(self.member_runs) > 1 else [self.name]
+        curves = {}
+        for name, run in zip(names, self.member_runs or [self.run], strict=True):
+            if run and (run.path / CURVES).exists():
+                with (run.path / CURVES).open(newline="") as file:
+                    rows = csv.DictReader(file)
+                    curves[name] = [{key: float(cell) for key, cell in row.items() if cell} for row in rows]
+            else:
+                self.missing.append(f"The training curves of {name} are in no run that was found for it.")
+        return curves
+
+    def _sweep(self) -> Sweep | None:
+        metrics = self.ensemble_metrics
+        if len(metrics.get("sweep", [])) < 2:
+            return None
+        key = "alpha" if "alpha" in metrics else "weight"
+        part = "test" if self.settings["protocol"] == "paper" else "validation"
+        weight_name = f"{'alpha, the ' * (key == 'alpha')}weight of {self.members[0][0]}"
+        return Sweep(weight_name, part, metrics["sweep"], metrics[key])
+
+    def _inspection(self) -> Inspection | None:
+        try:
+            held_out = find_test_images(self.run, self.model, self.stopwatch.runtime.device)
+        except MissingError as error:
+            self.missing.append(f"{error}, so there is no Grad-CAM, t-SNE or picture of a mistake.")
+            return None
+        models = {self.name: self.model} | ({TEACHER: self.teacher[1]} if self.teacher else {})
+        inspection = inspect(
+            models, held_out, stored_logits(self.run, self.model, self.member_runs, held_out)
+        )
+        if inspection.embedding is None:
+            self.missing.append("There is no t-SNE, because too few test images differ in their features.")
+        return inspection
+
+    def _facts(self) -> dict[str, str]:
+        model, card, settings = self.model, self.model.card, self.settings
+        machine = read_json(self.run.path / ENVIRONMENT)
+        networks = (
+            network.architecture.name + f" ({weight:.2g})" * (len(model.networks) > 1)
+            for network, weight in zip(model.networks, model.weights, strict=True)
+        )
+        recipes = (
+            f"{each['name']}, {each['stage']['epochs']}"
+            + f" + {each['closing_epochs']}" * bool(each["closing_epochs"])
+            + " epochs"
+            for each in settings.get("recipes", [])
+        )
+        facts = {
+            "Model": ", ".join(networks),
+            "Data": f"{len(card.classes)} classes, {card.size[0]}×{card.size[1]} px, {len(card.bands)} bands, {card.dtype}",
+            "Split": ", ".join(f"{size:,} {part}" for part, size in self.part_sizes.items() if size)
+            + " images",
+            "Share trained on": f"{self._share(self.part_sizes['train']):.1%}",
+            "Recipe": "; ".join(recipes),
+            "First weights": "pretrained" if settings["pretrained"] else "random",
+            "Seed": str(settings["seed"]),
+            "Protocol": card.protocol,
+            "Epoch kept": str(self.run.metrics.get("best_epoch", "the last")),
+            "Trained on": f"{machine['hardware']}, {machine['precision']}",
+            "Versions": ", ".join(
+                f"{name} {machine['versions'][name]}" for name in ("rsfast", "torch", "timm")
+            ),
+            "Folder": self.run.path.name,
+        }
+        return {name: value for name, value in facts.items() if value}

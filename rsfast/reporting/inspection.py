@@ -1,0 +1,180 @@
+"""Running a model on a bounded sample of its test images: saliency, mistakes and t-SNE."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+
+import numpy as np
+import torch
+from matplotlib import colormaps
+from PIL import Image
+from sklearn.manifold import TSNE
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
+
+from rsfast.augment.augmenter import scaled
+from rsfast.data.dataset import Dataset
+from rsfast.data.decoding import RGB
+from rsfast.data.raw import RawBatch
+from rsfast.models.classifier import Card, Classifier, combine
+from rsfast.reporting.activations import features_of
+from rsfast.reporting.naming import network_name
+from rsfast.reporting.pictures import picture_of, shown_band_names
+from rsfast.reporting.records import Embedding, Gallery, Inspection, Tile
+from rsfast.reporting.saliency import method_for, saliency
+
+EXPLAINED_IMAGES, SHOWN_MISTAKES = 6, 16
+TILE = 192  # pixels
+BATCH_SIZE = 16
+# A sample is as large as this much arithmetic allows, within the two bounds.
+SAMPLE_FLOPS = {"cpu": 5e11, "cuda": 1e14}
+LEAST_SAMPLE, MOST_SAMPLE = 180, 900
+LEAST_EMBEDDED, MOST_EMBEDDED_CLASSES = 8, 60
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A run's test images. A place is a position among them."""
+
+    data: Dataset
+    indices: np.ndarray
+    card: Card
+    device: torch.device
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.data.labels[self.indices]
+
+    def images(self, places: np.ndarray) -> Tensor:
+        pixels = np.stack([self.data[index][0] for index in self.indices[places]])
+        return scaled(RawBatch.of(torch.from_numpy(pixels)), self.card.scaling).to(self.device)
+
+    def batches(self, places: np.ndarray) -> Iterator[Tensor]:
+        return (self.images(places[at : at + BATCH_SIZE]) for at in range(0, len(places), BATCH_SIZE))
+
+    def in_turns(self) -> np.ndarray:
+        """All places, shuffled so that the classes take turns: any first few are a balanced sample."""
+        places = np.random.default_rng(0).permutation(len(self.indices))
+        by_class = np.argsort(self.labels[places], kind="stable")
+        labels = self.labels[places[by_class]]
+        turns = np.arange(len(labels)) - np.searchsorted(labels, labels)
+        return places[by_class[np.lexsort((by_class, turns))]]
+
+    @torch.no_grad()
+    def sample_size(self, model: nn.Module) -> int:
+        with FlopCounterMode(display=False) as counter:
+            model(self.images(np.array([0])))
+        affordable = SAMPLE_FLOPS[self.device.type] / max(1, counter.get_total_flops())
+        return int(np.clip(affordable, LEAST_SAMPLE, MOST_SAMPLE))
+
+    def file_name(self, place: int) -> str:
+        return PureWindowsPath(self.data.paths[self.indices[place]]).name  # it splits at either slash
+
+    def band_note(self) -> str:
+        bands = self.card.bands
+        return "" if bands == RGB else f" Shown as the model's scaling gives {shown_band_names(bands)}."
+
+
+def inspect(models: Mapping[str, Classifier], held_out: HeldOut, logits: Tensor | None) -> Inspection:
+    """The first of `models` is the run's own. `logits` are its, of all test images, if they were kept."""
+    for each in models.values():
+        each.requires_grad_(False).to(held_out.device)
+    model = next(iter(models.values()))
+    return Inspection(
+        _saliency(models, held_out), _mistakes(model, held_out, logits), _embed(model, held_out)
+    )
+
+
+def _saliency(models: Mapping[str, Classifier], held_out: HeldOut) -> Gallery:
+    classes, tiles = held_out.card.classes, []
+    places = held_out.in_turns()[:EXPLAINED_IMAGES]
+    for image, label in zip(held_out.images(places), held_out.labels[places].tolist(), strict=True):
+        picture = picture_of(image, held_out.card.bands, TILE)
+        tiles.append(Tile(picture, (classes[label],)))
+        columns = [column for name, each in models.items() for column in _explain(name, each, image, label)]
+        for _, heat, logits in columns:
+            confidence, guess = logits[0].softmax(0).max(0)
+            lines = classes[guess], f"{confidence:.0%}"
+            tiles.append(Tile(_overlay(picture, heat), lines, wrong=int(guess) != label))
+    networks = [network for model in models.values() for network in model.networks]
+    caption = "Test images drawn at random, with each model's answer. Warm colours mark what speaks for the true class."
+    if any(method_for(network) == "attention" for network in networks):
+        caption += " A ViT's map is its attention, rolled out over the layers, and is not about one class."
+    if len(networks) > len(models):
+        caption += " An ensemble's map is the weighted mean of its members' maps."
+    return Gallery(caption + held_out.band_note(), tiles, ("image", *(name for name, _, _ in columns)))
+
+
+def _explain(name: str, model: Classifier, image: Tensor, label: int) -> list[tuple[str, Tensor, Tensor]]:
+    """The heading, map and logits of the model, and then of each member that it has."""
+    heats, logits = zip(*(saliency(network, image, label) for network in model.networks), strict=True)
+    methods = list(map(method_for, model.networks))
+    if len(heats) == 1:
+        return [(f"{name}\n{methods[0]}", heats[0], logits[0])]
+    mean = torch.stack([weight * heat for weight, heat in zip(model.weights, heats, strict=True)]).sum(0)
+    whole = (
+        f"{name}\nweighted mean",
+        mean / mean.max().clamp_min(1e-6),
+        combine(logits, model.weights, model.mix),
+    )
+    headings = (
+        f"{network_name(each)}\n{method}" for each, method in zip(model.networks, methods, strict=True)
+    )
+    return [whole, *zip(headings, heats, logits, strict=True)]
+
+
+def _overlay(picture: Image.Image, heat: Tensor) -> Image.Image:
+    colours = colormaps["turbo"](heat.cpu().numpy(), bytes=True)[..., :3]
+    return Image.blend(
+        picture.convert("L").convert("RGB"), Image.fromarray(colours).resize(picture.size), 0.5
+    )
+
+
+@torch.no_grad()
+def _mistakes(model: Classifier, held_out: HeldOut, logits: Tensor | None) -> Gallery:
+    places = np.arange(len(held_out.indices))
+    if logits is None:
+        places = held_out.in_turns()[: held_out.sample_size(model)]
+        logits = torch.cat([model(batch).cpu() for batch in held_out.batches(places)])
+    confidences, guesses = (each.numpy() for each in logits.double().softmax(1).max(1))
+    labels, classes = held_out.labels[places], held_out.card.classes
+    wrong = np.flatnonzero(guesses != labels)
+    among = f"{'a sample of ' * (len(places) < len(held_out.indices))}{len(places):,} test images"
+    if not len(wrong):
+        return Gallery(f"There is no mistake among {among}.", [])
+    worst = wrong[np.argsort(-confidences[wrong], kind="stable")][:SHOWN_MISTAKES]
+    tiles = [
+        Tile(
+            picture_of(image, held_out.card.bands, TILE),
+            (
+                classes[labels[each]],
+                f"→ {classes[guesses[each]]}",
+                f"{confidences[each]:.1%} sure",
+                held_out.file_name(places[each]),
+            ),
+        )
+        for each, image in zip(worst, held_out.images(places[worst]), strict=True)
+    ]
+    caption = f"{len(worst)} of {len(wrong):,} among {among}: the true class, then the model's answer."
+    return Gallery(f"{caption} A wrong label often shows up here.{held_out.band_note()}", tiles)
+
+
+def _embed(model: Classifier, held_out: HeldOut) -> Embedding | None:
+    network = model.networks[int(np.argmax(model.weights))]
+    commonest = np.argsort(-np.bincount(held_out.labels), kind="stable")[:MOST_EMBEDDED_CLASSES]
+    places = held_out.in_turns()
+    places = places[np.isin(held_out.labels[places], commonest)][: held_out.sample_size(network)]
+    features = torch.cat([features_of(network, batch).cpu() for batch in held_out.batches(places)])
+    features = functional.normalize(features - features.mean(0))
+    if len(features.unique(dim=0)) < LEAST_EMBEDDED:
+        return None
+    tsne = TSNE(perplexity=min(30, (len(places) - 1) / 3), max_iter=500, random_state=0)
+    whose = (
+        f"{network_name(network)}, the member with most weight," if len(model.networks) > 1 else "the model"
+    )
+    caption = (
+        f"What {whose} gives its classifier, for {len(places):,} test images. A number stands on a central "
+        "image of its class. Distances between clusters mean little."
+    )
+    return Embedding(caption, tsne.fit_transform(features.numpy()), held_out.labels[places])

@@ -1,0 +1,48 @@
+"""How far a score could move on another test set of the same size."""
+
+from math import sqrt
+from statistics import NormalDist
+
+import numpy as np
+
+from rsfast.reporting.records import Result
+
+CONFIDENCE = 0.95
+RESAMPLES = 1000
+
+Interval = tuple[float, float]
+
+
+def intervals_of(result: Result) -> dict[str, Interval]:
+    """For OA, and for the other scores too where the confusion matrix is known."""
+    others = bootstrap(np.array(result.confusion)) if result.confusion else {}
+    return {"oa": wilson(result.test["oa"], result.test["samples"]), **others}
+
+
+def wilson(share: float, samples: int) -> Interval:
+    pull = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) ** 2 / samples
+    centre, reach = share + pull / 2, sqrt(pull * (share * (1 - share) + pull / 4))
+    return max(0.0, (centre - reach) / (1 + pull)), min(1.0, (centre + reach) / (1 + pull))
+
+
+def bootstrap(confusion: np.ndarray) -> dict[str, Interval]:
+    """Drawing test images anew is drawing the matrix's cells, which costs the same for any test set."""
+    true, guessed = confusion.nonzero()
+    samples, classes = confusion.sum(), len(confusion)
+    draws = np.random.default_rng(0).multinomial(samples, confusion[true, guessed] / samples, RESAMPLES)
+    right, actual, predicted = (
+        np.array([np.bincount(owners, counts, classes) for counts in cells])
+        for owners, cells in ((true, draws * (true == guessed)), (true, draws), (guessed, draws))
+    )
+    occurring = (actual + predicted > 0).sum(1)
+    by_chance = (actual * predicted).sum(1) / samples**2
+    scores = {
+        "kappa": (right.sum(1) / samples - by_chance) / np.where(by_chance < 1, 1 - by_chance, 1),
+        "precision": (right / predicted.clip(min=1)).sum(1) / occurring,
+        "recall": (right / actual.clip(min=1)).sum(1) / occurring,
+        "f1": (2 * right / (actual + predicted).clip(min=1)).sum(1) / occurring,
+    }
+    tail = (1 - CONFIDENCE) / 2
+    bounds = {name: np.quantile(each, (tail, 1 - tail)).tolist() for name, each in scores.items()}
+    # Without a mistake to draw, every resample is perfect. That is no certainty, so it gets no interval.
+    return {name: (low, high) for name, (low, high) in bounds.items() if not np.isclose(low, high)}
