@@ -1,6 +1,7 @@
 """Several datasets read as one, without a copy."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -39,6 +40,10 @@ class CombinedDataset(Dataset):
             repr((self.classes, [each.content_hash for each in datasets])).encode()
         )
         self.store = _CombinedStore(places)  # type: ignore[assignment]
+        self._arguments = datasets, first_classes
+
+    def __reduce__(self) -> tuple[type[Dataset], tuple[Any, ...]]:
+        return CombinedDataset, self._arguments
 
 
 class _CombinedStore:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from rsfast.data.layout import Layout
+from rsfast.data.publishing import recover
 from rsfast.data.stores.beton import BetonStore
 from rsfast.data.stores.shards import ShardStore
 from rsfast.runtime.errors import RsfastError
@@ -69,7 +71,7 @@ class Dataset:
     def __iter__(self) -> Iterator[tuple[np.ndarray, int]]:
         return (self[index] for index in range(len(self)))
 
-    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path]]:
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Any, ...]]:
         return Dataset, (self.path,)  # a worker process maps the store again, rather than receiving a copy
 
     def __repr__(self) -> str:
@@ -81,6 +83,7 @@ def datasets_folder() -> Path:
 
 
 def list_datasets() -> list[str]:
+    recover(datasets_folder())
     names = (manifest.parent.name for manifest in datasets_folder().glob(f"*/{MANIFEST}"))
     return sorted(name for name in names if not name.startswith("."))
 
