@@ -1,6 +1,7 @@
 """Splits that do not flatter: identical images, and the members of a group, stay on one side."""
 
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -104,8 +105,8 @@ def _choose_families(
     total = np.bincount(labels[~alone], minlength=classes)
     no_singles = np.bincount(labels[alone], minlength=classes) == 0
     taken = np.zeros(classes, np.int64)
-    chosen = np.zeros(len(labels), bool)
-    for family in members:
+    is_taken = np.zeros(len(members), bool)
+    for number, family in enumerate(members):
         counts = np.bincount(labels[family], minlength=classes)
         at_stake = no_singles & (counts > 0)
         brings_a_class = (taken[at_stake] == 0).any()
@@ -113,8 +114,40 @@ def _choose_families(
         nearer = counts @ (taken + counts / 2 - share * total) < 0  # the change in squared distance
         if brings_a_class or (nearer and not empties_a_class):
             taken += counts
-            chosen[family] = True
+            is_taken[number] = True
+
+    if (emptied := np.flatnonzero(no_singles & (total > 0) & (taken == total))).size:
+        holds = np.array([np.bincount(labels[family], minlength=classes) > 0 for family in members]).T
+        if (holds[emptied].sum(axis=1) > 1).any():
+            sizes = np.array([len(family) for family in members])
+            is_taken = _on_both_sides(is_taken, holds[no_singles & (total > 0)], sizes)
+    chosen = np.zeros(len(labels), bool)
+    for family in compress(members, is_taken):
+        chosen[family] = True
     return chosen
+
+
+def _on_both_sides(taken: np.ndarray, holds: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Move the fewest images that leave every class on the first side, and the most on the second too.
+
+    `holds` is classes by families. To free one class may trap another, so this is an integer programme, with
+    a variable for each family (is it taken?) and for each class (is it missing from the second side?).
+    """
+    from scipy.optimize import LinearConstraint, milp
+
+    classes, count = holds.shape
+    moving = sizes + np.random.default_rng(0).random(count) / count  # no ties for a solver's version to break
+    result = milp(
+        np.concatenate([np.where(taken, -moving, moving), np.full(classes, moving.sum() + 1)]),
+        constraints=[
+            LinearConstraint(np.hstack([holds, np.zeros((classes, classes))]), lb=1),
+            LinearConstraint(np.hstack([holds, -np.eye(classes)]), ub=holds.sum(axis=1) - 1),
+        ],
+        integrality=1,
+        bounds=(0, 1),
+        options={"mip_rel_gap": 0},
+    )
+    return result.x[:count] > 0.5
 
 
 def _given_split(data: Dataset, parts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,8 +1,9 @@
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from rsfast.data.splits import divide, families, make_split
@@ -125,3 +126,31 @@ def test_split_lists_name_images_in_any_of_the_usual_ways(tmp_path):
 def test_faulty_split_lists_are_refused(tmp_path, lists, message):
     with pytest.raises(RsfastError, match=message):
         split_by(tmp_path, **lists)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.sets(st.integers(0, 5), min_size=1, max_size=3), min_size=2, max_size=8),
+    st.floats(0.05, 0.95),
+    st.integers(0, 9),
+)
+def test_no_other_split_of_the_groups_has_more_classes_on_both_sides(groups, share, seed):
+    rows = [(label, number) for number, labels in enumerate(groups) for label in sorted(labels) * 2]
+    labels, numbers = np.array(rows).T
+    first, second = divide(Table(labels, groups=numbers), np.arange(len(rows)), share, seed)
+    choices = (np.array(choice)[numbers] for choice in product((True, False), repeat=len(groups)))
+    best = max(len(set(labels[~taken])) for taken in choices if set(labels[taken]) == set(labels))
+    assume(best)
+    assert (set(labels[first]), len(set(labels[second]))) == (set(labels), best)
+
+
+@given(rows, st.data())
+def test_a_given_test_set_is_kept_whole_and_its_relatives_are_not_trained_on(rows, drawing):
+    labels, hashes, groups = np.array(rows).T
+    parts = drawing.draw(st.permutations(np.arange(len(rows)) % 3))
+    data = Table([*labels, 0], [*hashes, -1], [*groups.clip(-1), -1], [*parts, 0])
+    split = make_split(data, None, 0, 0)
+    assert split.test.tolist() == np.flatnonzero(data.parts == 2).tolist()
+    family = families(data)
+    unrelated = (data.parts == 0) & ~np.isin(family, family[data.parts > 0])
+    assert split.train.tolist() == np.flatnonzero(unrelated).tolist()
