@@ -10,6 +10,7 @@ from rsfast.data.catalogue import CATALOGUE
 from rsfast.data.conversion import DEFAULT_FORMAT, WRITERS, convert_listing
 from rsfast.data.dataset import MANIFEST, SAMPLES, Dataset, datasets_folder, open_dataset, source_of
 from rsfast.data.limits import MAX_SIDE
+from rsfast.data.publishing import recover
 from rsfast.data.scaling import sample_values
 from rsfast.data.sources.betons import list_beton
 from rsfast.data.sources.downloads import download
@@ -42,11 +43,8 @@ def convert(
     `source_or_name` is your own folder, archive, CSV or .beton file, or a name from the catalogue, whose
     files are downloaded unless `source` says where they are.
     """
-    if format not in WRITERS:
-        raise RsfastError(f"There is no format '{format}'. Choose {' or '.join(WRITERS)}.")
-    if size is not None and not 1 <= size <= MAX_SIDE:
-        raise RsfastError(f"--size must be from 1 to {MAX_SIDE} pixels, not {size}.")
-    wanted = [str(band).strip() for band in (bands.split(",") if isinstance(bands, str) else bands or ())]
+    check_storage(size, format)
+    wanted = band_list(bands)
     known = source_or_name if isinstance(source_or_name, str) and source_or_name in CATALOGUE else None
     entry = CATALOGUE[known] if known else None
     if source is not None and not entry:
@@ -55,9 +53,8 @@ def convert(
         note(f"Licence of {known}: {entry.terms}.")
 
     path = download(known) if known and source is None else _existing(source or source_or_name)
-    target = _target(name or known, path)
+    target = target_folder(name or known or _name_of(path), str(path), named=bool(name or known))
     listing = list_so2sat(path, wanted) if known == "so2sat" else _list(path)
-    replaces = target.exists()
     data = convert_listing(
         listing,
         target,
@@ -68,8 +65,6 @@ def convert(
         source=str(path),
         entry=entry,
     )
-    if replaces:
-        note(f"Replaced the earlier dataset named {data.name}.")
     if entry and (len(data) < entry.images or len(data.classes) != entry.classes):
         note(
             f"This is a partial {known}: {len(data):,} of {entry.images:,} images, in {len(data.classes)} of "
@@ -123,6 +118,34 @@ def describe_dataset(name_or_path: str | Path | Dataset | None = None) -> dict[s
     }
 
 
+def check_storage(size: int | None, format: str) -> None:
+    if format not in WRITERS:
+        raise RsfastError(f"There is no format '{format}'. Choose {' or '.join(WRITERS)}.")
+    if size is not None and not 1 <= size <= MAX_SIDE:
+        raise RsfastError(f"--size must be from 1 to {MAX_SIDE} pixels, not {size}.")
+
+
+def band_list(bands: str | Sequence[str | int] | None) -> list[str]:
+    return [str(band).strip() for band in (bands.split(",") if isinstance(bands, str) else bands or ())]
+
+
+def target_folder(name: str, source: str, named: bool) -> Path:
+    """Where the dataset goes. Another is replaced only if the user named it, or it has the same source."""
+    if not name or name.startswith(".") or set(name) & set("/\\"):
+        raise RsfastError(
+            f"'{name}' cannot name a dataset. Give --name one with no slash and no leading dot."
+        )
+    target = datasets_folder() / name
+    recover(target.parent)
+    if target.exists() and not any((target / file).exists() for file in (MANIFEST, SAMPLES)):
+        raise RsfastError(f"{target} is in the way, and is not a dataset. Move it, or give another --name.")
+    if target.exists() and not named and (earlier := source_of(target)) != source:
+        raise RsfastError(
+            f"The dataset {name} was made from {earlier}. Give another --name, or that one to replace it."
+        )
+    return target
+
+
 def _existing(source: str | Path) -> Path:
     path = Path(source).expanduser()
     if not source or not path.exists():
@@ -143,20 +166,7 @@ def _list(path: Path) -> Listing:
     )
 
 
-def _target(asked: str | None, source: Path) -> Path:
-    """Where the dataset goes. Another is replaced only if it was named, or came from the same source."""
+def _name_of(source: Path) -> str:
     suffixes = (*ARCHIVE_SUFFIXES, source.suffix.lower()) if source.is_file() else ()
     suffix = next((each for each in suffixes if source.name.lower().endswith(each)), "")
-    name = asked or source.name[: len(source.name) - len(suffix)]
-    if not name or name.startswith(".") or set(name) & set("/\\"):
-        raise RsfastError(
-            f"'{name}' cannot name a dataset. Give --name one with no slash and no leading dot."
-        )
-    target = datasets_folder() / name
-    if target.exists() and not any((target / file).exists() for file in (MANIFEST, SAMPLES)):
-        raise RsfastError(f"{target} is in the way, and is not a dataset. Move it, or give another --name.")
-    if target.exists() and not asked and (earlier := source_of(target)) != str(source):
-        raise RsfastError(
-            f"The dataset {name} was made from {earlier}. Give another --name, or that one to replace it."
-        )
-    return target
+    return source.name[: len(source.name) - len(suffix)]

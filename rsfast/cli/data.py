@@ -8,6 +8,9 @@ import typer
 from rsfast.cli.options import given
 from rsfast.cli.output import JsonFlag, print_json, print_table
 
+BandsOption = Annotated[str | None, typer.Option(help="Bands to keep, by name or number: B04,B03,B02.")]
+FormatOption = Annotated[str | None, typer.Option(help="ffcv (raw pixels) or dali (compressed shards).")]
+
 
 def convert(
     dataset: Annotated[
@@ -17,8 +20,8 @@ def convert(
     source: Annotated[Path | None, typer.Option(help="A known dataset's files, if you have them.")] = None,
     name: Annotated[str | None, typer.Option(help="What to call the dataset.")] = None,
     size: Annotated[int | None, typer.Option(help="Resize every image to this many pixels square.")] = None,
-    bands: Annotated[str | None, typer.Option(help="Bands to keep, by name or number: B04,B03,B02.")] = None,
-    format: Annotated[str | None, typer.Option(help="ffcv (raw pixels) or dali (compressed shards).")] = None,
+    bands: BandsOption = None,
+    format: FormatOption = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Go on without unusable images.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -27,10 +30,15 @@ def convert(
 
     options = given(source=source, name=name, size=size, bands=bands, format=format)
     data = api.convert(dataset, skip_bad=skip_bad, **options)
+    print_summary(api.summarise_dataset(data), as_json)
+
+
+def print_summary(about: dict[str, Any], as_json: bool) -> None:
+    """Print what `summarise_dataset` returns."""
     if as_json:
-        print_json(api.summarise_dataset(data))
+        print_json(about)
     else:
-        print(_headline(api.summarise_dataset(data)))
+        print(_headline(about))
 
 
 def print_dataset(about: dict[str, Any]) -> None:
@@ -40,6 +48,8 @@ def print_dataset(about: dict[str, Any]) -> None:
     print(f"Duplicates: {about['duplicates']}, of which {about['conflicting_labels']} under another label")
     if about["groups"]:
         print(f"Groups: {about['groups']}")
+    if about["pixel_metres"]:
+        print(f"Pixel size: {about['pixel_metres']:.4g} m")
     if about["nodata"] is not None:
         print(f"Nodata: {about['nodata']:g}")
     drawn = f"drawn for each run, by default with {about['default_train_ratio']:.0%} for training"

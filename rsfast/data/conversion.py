@@ -64,6 +64,7 @@ def convert_listing(
 ) -> Dataset:
     """Write the dataset folder `target`, whole or not at all."""
     layout = choose_layout(listing.samples, size, bands, entry)
+    replaces = target.exists()
     with publishing(target) as folder:
         with closing(WRITERS[format](folder, layout, len(listing.samples))) as writer:
             stored = _store(listing.samples, layout, writer, skip_bad)
@@ -90,10 +91,16 @@ def convert_listing(
             "pixel_metres": stored.pixel_metres,
             "content_hash": xxhash.xxh3_128_hexdigest(b"".join(map(bytes, content))),
             "files": {path.name: fingerprint(path) for path in sorted(folder.iterdir())},
-            "skipped": stored.skipped,
+            "skipped": [*listing.skipped, *stored.skipped],
             "paths": [sample.path for sample in stored.samples],
         }
         write_json(folder / MANIFEST, manifest)
+    if replaces:
+        note(f"Replaced the earlier dataset named {target.name}.")
+    if len(classes) == 1:
+        note(
+            f"'{classes[0]}' is the only class. That will do for `update` and `evaluate`; training takes two."
+        )
     return Dataset(target)
 
 
@@ -163,8 +170,6 @@ def _hash(pixels: np.ndarray) -> int:
 
 def _classes(samples: Sequence[Sample]) -> tuple[str, ...]:
     classes = tuple(sorted({sample.label for sample in samples}))
-    if len(classes) < 2:
-        raise RsfastError(f"A dataset needs usable images of two or more classes; found {len(classes)}.")
     spellings: dict[str, str] = {}
     for name in classes:
         if (other := spellings.setdefault(name.strip().casefold(), name)) != name:

@@ -20,6 +20,7 @@ except ImportError:
 
 if TYPE_CHECKING:
     from rasterio import DatasetReader
+    from rasterio.windows import Window
 
 RGB = ("red", "green", "blue")
 GREY = ("grey",)
@@ -123,18 +124,21 @@ def _decode_raster(content: bytes, driver: str) -> Decoded:
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
     try:
         with rasterio.MemoryFile(content) as file, file.open(driver=driver) as raster:
-            return _read_raster(raster)._replace(grid=Grid.of(raster) if raster.crs else None)
+            check_image_size(raster.height, raster.width, raster.count * np.dtype(raster.dtypes[0]).itemsize)
+            return read_raster(raster)._replace(grid=Grid.of(raster) if raster.crs else None)
     except (rasterio.errors.RasterioError, TypeError) as error:
         raise RsfastError(f"cannot be decoded ({error.__cause__ or error}).") from error
 
 
-def _read_raster(raster: "DatasetReader") -> Decoded:
-    check_image_size(raster.height, raster.width, raster.count * np.dtype(raster.dtypes[0]).itemsize)
+def read_raster(
+    raster: "DatasetReader", window: "Window | None" = None, has_alpha: bool | None = None
+) -> Decoded:
+    """The raster, or a window of it. Unless `has_alpha` says, the pixels read show what its last band is."""
     if raster.subdatasets:
         raise RsfastError(
             f"found {len(raster.subdatasets)} pages, expected one. Save them as the bands of one image."
         )
-    pixels = storable(raster.read().transpose(1, 2, 0))
+    pixels = storable(raster.read(window=window).transpose(1, 2, 0))
     colours = [colour.name for colour in raster.colorinterp]
     if colours[0] == "palette":
         palette = np.array([colour[:3] for colour in raster.colormap(1).values()], np.uint8)
@@ -145,8 +149,9 @@ def _read_raster(raster: "DatasetReader") -> Decoded:
     )
     if len(set(names)) == raster.count and not all(map(PLACEHOLDER_NAME.fullmatch, names)):
         return Decoded(pixels, names, named=True, nodata=raster.nodata)
-    # GDAL marks the fourth of four 8-bit bands as alpha unasked, so near infrared often bears that mark.
-    has_alpha = colours[-1] == ALPHA and (raster.driver == "PNG" or _is_mask(pixels[..., -1]))
+    if has_alpha is None:
+        # GDAL marks the fourth of four 8-bit bands as alpha unasked, so near infrared often bears that mark.
+        has_alpha = colours[-1] == ALPHA and (raster.driver == "PNG" or _is_mask(pixels[..., -1]))
     bands = unnamed_bands(raster.count - has_alpha)
     if set(RGB) <= set(colours):
         bands = tuple(colour if colour in RGB else band for colour, band in zip(colours, bands, strict=False))

@@ -50,7 +50,7 @@ def _measured_metres(scene: "DatasetReader | Grid") -> float | None:
     from rasterio.warp import transform
 
     column, row = scene.width / 2 - 0.5, scene.height / 2 - 0.5
-    xs, ys = scene.transform * (column + np.array([0, 1, 0]), row + np.array([0, 0, 1]))
+    xs, ys = scene.transform @ (column + np.array([0, 1, 0]), row + np.array([0, 0, 1]))
     try:
         corner, right, below = np.transpose(transform(scene.crs, GEOCENTRIC, xs, ys, np.zeros(3)))
     except CPLE_BaseError:  # a building site's own grid, another planet, or a place off the globe

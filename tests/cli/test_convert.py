@@ -33,6 +33,7 @@ def test_convert_prints_json_and_the_dataset_can_be_described(tmp_path, home, ca
         "shape": [4, 4, 2],
         "dtype": "uint8",
         "bands": ["blue", "red"],
+        "pixel_metres": None,
         "format": "dali",
         "skipped": 1,
     }

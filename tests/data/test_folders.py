@@ -73,7 +73,7 @@ def test_a_class_may_be_called_train_or_have_subfolders(root):
         (["a/train", "a/test", "b/train", "b/test"], "Cannot tell the class"),
         (["train/a", "train/b", "extra/a"], "extra beside"),
         (["train/Forest", "train/sea", "test/forest"], "look like one"),
-        (["only"], "two or more class folders"),
+        (["."], "not in class folders"),
         ([], "No images"),
     ],
 )
@@ -122,3 +122,12 @@ def test_all_broken_images_are_named_at_once_and_can_be_skipped(root, home):
         data = convert(root, skip_bad=True, format=format)
         assert (data.skipped, data.classes) == (tuple(broken), ("a", "b"))
         assert_holds(data, pixels)
+
+
+@pytest.mark.parametrize("folder", ["solar", "wrapper/solar", "train/solar"])
+def test_one_class_converts_with_a_note(root, capsys, folder):
+    for name in ("1.png", "2.png", "more/3.png"):
+        save_picture(root / folder / name)
+    data = convert(root)
+    assert (data.classes, len(data)) == (("solar",), 3)
+    assert "'solar' is the only class" in capsys.readouterr().err

@@ -1,6 +1,10 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
-from rsfast.api.data import convert
+from rsfast.api.data import convert, open_dataset
 from rsfast.data.splits import make_split
 from rsfast.runtime.errors import RsfastError
 from tests.data.making import assert_holds, class_folders
@@ -62,3 +66,22 @@ def test_a_faulty_table_is_refused_with_its_lines(root, pixels, text, message):
 def test_another_encoding_is_refused_rather_than_guessed(root, pixels):
     with pytest.raises(RsfastError, match="UTF-8"):
         convert(table(root, "path,label\né/é0.png,é", "cp1252"))
+
+
+def test_accented_names_under_an_ascii_locale(root, pixels, tmp_path):
+    table(root, "path,label\na/a0.png,a\na/a1.png,a\né/é0.png,é\né/é1.png,é")
+    (root / "train.txt").write_text("a0\né0", encoding="utf-8")
+    (root / "test.txt").write_text("a1\né/é1.png", encoding="utf-8")
+    program = """if True:
+        import pathlib, sys, rsfast
+        from rsfast.data.splits import make_split
+        root = pathlib.Path(sys.argv[1])
+        for source in (root / "labels.csv", root):
+            print(make_split(rsfast.convert(source), None, 0, 0, root).test)
+    """
+    locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    printed = subprocess.check_output([sys.executable, "-c", program, root], env=locale, text=True)
+    assert printed.splitlines() == ["[1 3]"] * 2
+    for name in ("labels", "scenes"):
+        assert_holds(open_dataset(name), pixels)
+        assert open_dataset(name).classes == ("a", "é")

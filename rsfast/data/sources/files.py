@@ -10,6 +10,7 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path, PureWindowsPath
@@ -82,11 +83,20 @@ def read_text(path: Path) -> str:
 
 
 def composed(name: str) -> str:
-    """One spelling for an accented letter, which macOS stores as two characters and others as one."""
-    return unicodedata.normalize("NFC", name)
+    """One spelling for an accented letter, which macOS stores as two characters and others as one.
+
+    Under an ASCII locale, the system gives it as the escaped bytes of its UTF-8.
+    """
+    text = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return unicodedata.normalize("NFC", text)
 
 
-def _is_clutter(name: str) -> bool:
+def system_spelling(name: str) -> str:
+    """A file's name from a UTF-8 text, in a form that can be opened under any locale."""
+    return os.fsdecode(name.encode())
+
+
+def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
@@ -103,7 +113,7 @@ def _walk(folder: str, prefix: str, barred: frozenset[str]) -> Iterator[tuple[st
     """Links are followed, except back into a folder on the way down or into rsfast's own."""
     barred |= {os.path.realpath(folder)}
     for entry in list(os.scandir(folder)):
-        if _is_clutter(entry.name):
+        if is_clutter(entry.name):
             continue
         if entry.is_dir():
             if os.path.realpath(entry) not in barred:
@@ -116,7 +126,7 @@ def _image_name(archive: Path, member: str) -> str | None:
     path = PureWindowsPath(member)  # which takes either slash
     if path.anchor or ".." in path.parts:
         raise RsfastError(f"{archive} holds a path that leaves its folder: {member}. Repack it without that.")
-    wanted = member.lower().endswith(IMAGE_SUFFIXES) and not any(map(_is_clutter, path.parts))
+    wanted = member.lower().endswith(IMAGE_SUFFIXES) and not any(map(is_clutter, path.parts))
     return path.as_posix() if wanted else None
 
 
@@ -145,8 +155,20 @@ class _Spool:
 
     def add(self, blocks: Iterable[bytes]) -> Reader:
         start = self._file.tell()
-        self._file.writelines(blocks)
+        for block in blocks:
+            self._write(block)
         return partial(self._read, start, self._file.tell() - start)
+
+    def _write(self, block: bytes) -> None:
+        try:
+            self._file.write(block)
+            self._file.flush()
+        except OSError as error:  # which is not the archive's fault
+            with suppress(OSError):
+                self._file.close()  # now, since it tries once more to write
+            raise RsfastError(
+                f"Cannot unpack into {home()} ({error}). Make room, or set RSFAST_HOME."
+            ) from error
 
     def _read(self, start: int, size: int) -> bytes:
         check_file_size(size)

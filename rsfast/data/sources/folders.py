@@ -22,9 +22,7 @@ class Folder:
 
 def list_folders(source: Path) -> Listing:
     files = list_images(source)
-    root = _tree(files)
-    while len(root.folders) == 1:
-        (root,) = root.folders.values()
+    root = _unwrap(_tree(files))
 
     # A folder named "train" that has no folders in it is a class of that name.
     if any(name.lower() in PART_BY_SPELLING and folder.folders for name, folder in root.folders.items()):
@@ -42,7 +40,7 @@ def list_folders(source: Path) -> Listing:
         samples = _label(root, "")
 
     if not samples:
-        raise RsfastError(f"{source} has images, but not in two or more class folders. {REMEDY}")
+        raise RsfastError(f"{source} has images, but not in class folders. {REMEDY}")
     if len(samples) < len(files):
         labelled = {sample.path for sample in samples}
         loose = [file.name for file in files if file.name not in labelled]
@@ -58,6 +56,17 @@ def _tree(files: list[ImageFile]) -> Folder:
             folder = folder.folders[name]
         folder.images.append(file)
     return root
+
+
+def _unwrap(root: Folder) -> Folder:
+    """The first folder that branches; or, if there is only one class, the folder above its images."""
+    wrappers = []
+    while len(root.folders) == 1:
+        wrappers.append(root)
+        (root,) = root.folders.values()
+    if root.folders or not wrappers:
+        return root
+    return max(wrappers, key=lambda wrapper: sum(len(each.images) for each in wrapper.folders.values()))
 
 
 def _label(parent: Folder, part: str) -> list[Sample]:

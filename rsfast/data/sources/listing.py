@@ -25,6 +25,7 @@ class Sample(NamedTuple):
 class Listing(NamedTuple):
     samples: Sequence[Sample]
     classes: tuple[str, ...] = ()  # if the source orders them; otherwise they are sorted
+    skipped: tuple[str, ...] = ()  # the paths of what the source has already left out
 
 
 def name_problems(problems: Mapping[str, RsfastError], total: int) -> str:

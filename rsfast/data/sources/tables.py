@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path, PureWindowsPath
 
-from rsfast.data.sources.files import ImageFile, composed, read_text
+from rsfast.data.sources.files import ImageFile, composed, read_text, system_spelling
 from rsfast.data.sources.listing import PART_BY_SPELLING, Listing, Sample
 from rsfast.runtime.errors import RsfastError
 
@@ -33,7 +33,7 @@ def list_table(table: Path) -> Listing:
         elif has_split and not part:
             problems.append(f"line {line} has the split '{row['split']}', not train, val or test")
         else:
-            path = _locate(row["path"], table.parent)
+            path = _locate(system_spelling(row["path"]), table.parent)
             name = (path.relative_to(table.parent) if path.is_relative_to(table.parent) else path).as_posix()
             label, group = composed(row["label"]), composed(row.get("group", ""))
             sample = Sample(composed(name), ImageFile.at(path).decode, label, part, group)
