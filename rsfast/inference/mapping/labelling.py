@@ -1,0 +1,104 @@
+"""From blocks of a scene to the class and confidence of each of their cells."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rsfast.augment.augmenter import scaled
+from rsfast.data.raw import RawBatch
+from rsfast.inference.frozen import Frozen
+from rsfast.inference.mapping.areas import pixel_areas
+from rsfast.inference.mapping.cells import Block
+from rsfast.inference.mapping.scene import Scene
+from rsfast.models.classifier import Card
+from rsfast.runtime.device import Runtime
+
+BLOCKS_READ_AHEAD = 2
+
+
+class Cut(NamedTuple):
+    """A block as the model needs it. All but `mapped` have an entry for each mapped cell only."""
+
+    mapped: np.ndarray  # rows x columns: whether the cell has enough data
+    windows: list[np.ndarray]  # views of the block's pixels, since overlapping copies could be any size
+    pixels: np.ndarray  # that have data
+    square_metres: np.ndarray  # of those pixels
+    mostly_empty: np.ndarray
+
+
+class Labelled(NamedTuple):
+    """A finished block. As in `Cut`, empty cells have no entries."""
+
+    mapped: np.ndarray
+    labels: np.ndarray
+    confidences: np.ndarray
+    pixels: np.ndarray
+    square_metres: np.ndarray
+    mostly_empty: np.ndarray
+
+
+def cut(scene: Scene, block: Block, min_data: float) -> Cut:
+    values, has_data = scene.read(block.in_scene)
+    rows, columns = block
+    counts = np.reshape([np.count_nonzero(has_data[core]) for core in block.cores()], block.shape)
+    shares = counts / np.outer(rows.cores.lengths, columns.cores.lengths)
+    mapped = (shares > 0) & (shares >= min_data)
+    pixels = (shares * np.outer(rows.cells.lengths, columns.cells.lengths))[mapped]
+    row, column = mapped.nonzero()
+    square_metres = pixels * pixel_areas(scene.grid, columns.cells.middles[column], rows.cells.middles[row])
+    windows = [values[window] for window in compress(block.windows(), mapped.flat)]
+    return Cut(mapped, windows, pixels, square_metres, shares[mapped] < 0.5)
+
+
+def cut_ahead(scene: Scene, blocks: Sequence[Block], min_data: float) -> Generator[Cut, None, None]:
+    """Each block in turn, while a thread reads the next. Close this before the scene."""
+    pending: deque[Future[Cut]] = deque()
+    with ThreadPoolExecutor(1) as reader:
+        for block in blocks:
+            pending.append(reader.submit(cut, scene, block, min_data))
+            if len(pending) > BLOCKS_READ_AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+@dataclass(frozen=True)
+class Labeller:
+    """No batch spans two blocks, so a block's result never depends on where a job was interrupted."""
+
+    frozen: Callable[[], Frozen]  # called only once there is a window to label
+    card: Card
+    runtime: Runtime
+    batch_size: int
+
+    def __call__(self, block: Cut) -> Labelled:
+        count = len(block.windows)
+        labels, confidences = np.empty(count, np.int64), np.empty(count, np.float32)
+        for start in range(0, count, self.batch_size):
+            batch = slice(start, start + self.batch_size)
+            confidences[batch], labels[batch] = self._best_guesses(block.windows[batch])
+        return Labelled(
+            block.mapped, labels, confidences, block.pixels, block.square_metres, block.mostly_empty
+        )
+
+    def _best_guesses(self, windows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        one_shape_only = self.runtime.compile or self.runtime.graphs
+        padding = windows[-1:] * (self.batch_size - len(windows)) if one_shape_only else []
+        pixels = torch.from_numpy(_mirrored_to(self.card.size, np.stack(windows + padding)))
+        inputs = scaled(RawBatch.of(pixels.to(self.runtime.device)), self.card.scaling)
+        confidences, labels = self.frozen()(inputs)[: len(windows)].softmax(1).cpu().max(1)
+        return confidences.numpy(), labels.numpy()
+
+
+def _mirrored_to(size: tuple[int, int], windows: np.ndarray) -> np.ndarray:
+    """For a scene smaller than a window. Stretching it would change the size of things on the ground."""
+    below, right = np.subtract(size, windows.shape[1:3])
+    return (
+        np.pad(windows, ((0, 0), (0, below), (0, right), (0, 0)), "symmetric") if below or right else windows
+    )

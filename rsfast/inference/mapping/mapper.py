@@ -1,0 +1,185 @@
+"""The whole job: a scene in, a map and its companions out."""
+
+import json
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import asdict, dataclass
+from functools import partial
+from hashlib import file_digest
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+
+from rsfast.data.ground import pixel_metres
+from rsfast.data.layout import Layout
+from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring, is_large_job
+from rsfast.inference.mapping.cells import Axis, Block
+from rsfast.inference.mapping.geotiff import stored_summary, write_map
+from rsfast.inference.mapping.labelling import Labeller, cut_ahead
+from rsfast.inference.mapping.legend import write_gdal_names, write_qgis_style
+from rsfast.inference.mapping.outlines import write_outlines
+from rsfast.inference.mapping.outputs import Outputs
+from rsfast.inference.mapping.preview import write_preview
+from rsfast.inference.mapping.scene import Scene, files_of, open_scene
+from rsfast.inference.mapping.suitability import doubts_about
+from rsfast.inference.mapping.summary import Summary, add_up
+from rsfast.inference.mapping.workspace import Workspace, open_workspace
+from rsfast.inference.turns import VIEWS, with_turns
+from rsfast.models.classifier import Classifier
+from rsfast.runtime.console import note, progress
+from rsfast.runtime.device import Runtime
+from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import atomic
+
+FORMAT_VERSION = 1  # of saved blocks and of the map; a change to either's meaning must raise it
+BATCHES_PER_BLOCK = 8  # what an interruption can cost
+MOST_BLOCK_BYTES = 96 << 20
+MOST_BLOCK_CELLS = 1 << 14
+MOSTLY_EMPTY = (
+    "Cells that are mostly nodata have doubtful classes ({:,} here). --min-data 0.5 leaves them out."
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    stride: int | None = None  # by default the model's input size
+    min_data: float = 0.0
+    tta: bool = False
+
+    def __post_init__(self) -> None:
+        if self.stride is not None and self.stride < 1:
+            raise RsfastError(f"--stride must be 1 or more, not {self.stride}.")
+        if not 0 <= self.min_data <= 1:
+            raise RsfastError(f"--min-data takes a share from 0 to 1, not {self.min_data}.")
+
+
+class Mapper:
+    """A trained model, ready for scenes."""
+
+    def __init__(self, model: Classifier, runtime: Runtime) -> None:
+        card = model.card
+        self._model, self._runtime = model, runtime
+        self._layout = Layout(card.size, card.bands, card.dtype, card.source_bands or card.bands)
+        self._model_hash = _hash_of(model)
+        self._routes: dict[tuple[int, bool], Frozen] = {}
+
+    def map(self, path: Path, outputs: Outputs, options: Options) -> Summary:
+        """Write whatever `outputs` still lack."""
+        files = files_of(path)
+        outputs.check_against(files)
+        with self.open(path) as scene:
+            if outputs.geojson and pixel_metres(scene.grid) is None:
+                raise RsfastError(
+                    f"GeoJSON needs longitudes and latitudes, and {path} has no place on the Earth. "
+                    "Give it a CRS and a transform, or leave out --geojson."
+                )
+            job = self._job(files, options)
+            with open_workspace(outputs.map, job) as workspace:
+                if summary := stored_summary(outputs.map, job):
+                    note(f"Reusing the finished map {outputs.map}")
+                    _say(summary["warnings"])
+                else:
+                    summary = self._make_map(scene, outputs, options, workspace, job)
+                _write_companions(outputs, summary, workspace)
+        return summary
+
+    def open(self, path: Path) -> AbstractContextManager[Scene]:
+        return open_scene(path, self._layout)
+
+    def plan(self, scene: Scene, stride: int | None = None) -> tuple[Block, list[Block]]:
+        """All the cells, and the blocks that they are worked in."""
+        sides = zip((scene.grid.height, scene.grid.width), self._layout.size, strict=True)
+        whole = Block(*(Axis.whole(length, window, stride or window) for length, window in sides))
+        most_cells = BATCHES_PER_BLOCK * batch_size_for(self._model, self._runtime, whole.size)
+        most_pixels = MOST_BLOCK_BYTES // scene.pixel_bytes
+        return whole, whole.split(min(most_cells, MOST_BLOCK_CELLS), most_pixels, scene.tile_height)
+
+    def _make_map(
+        self, scene: Scene, outputs: Outputs, options: Options, workspace: Workspace, job: str
+    ) -> Summary:
+        card = self._model.card
+        whole, blocks = self.plan(scene, options.stride)
+        doubts = _say(doubts_about(scene, card, blocks))
+        self._label(scene, blocks, options, workspace)
+        areas, mostly_empty = add_up(map(workspace.load, range(len(blocks))), card.classes)
+        if mostly_empty:
+            doubts += _say([MOSTLY_EMPTY.format(mostly_empty)])
+        summary = Summary(
+            classes=list(card.classes),
+            areas=areas,
+            shape=list(whole.shape),
+            stride=[axis.stride for axis in whole],
+            scene_shape=[axis.length for axis in whole],
+            warnings=doubts,
+        )
+        with workspace.publishing(outputs.map) as scratch:
+            write_map(scratch, scene.grid, blocks, workspace.load, job, summary)
+            for of_an_earlier_map in outputs.companions:
+                of_an_earlier_map.unlink(missing_ok=True)
+        return summary
+
+    def _label(self, scene: Scene, blocks: Sequence[Block], options: Options, workspace: Workspace) -> None:
+        """Save every block that the workspace lacks."""
+        left = {index: block for index, block in enumerate(blocks) if not workspace.has(index)}
+        cells = sum(block.size for block in blocks)
+        if done := cells - sum(block.size for block in left.values()):
+            note(f"Resuming with {done:,} of {cells:,} cells done.")
+        # Chosen for the whole job, so that a resumed one computes by the same route.
+        batch_size = batch_size_for(self._model, self._runtime, cells)
+        frozen = partial(self._frozen, batch_size, cells, options.tta)
+        label = Labeller(frozen, self._model.card, self._runtime, batch_size)
+        with (
+            closing(cut_ahead(scene, list(left.values()), options.min_data)) as cuts,
+            progress("Mapping", cells, done) as advance,
+        ):
+            for index, cut in zip(left, cuts, strict=True):
+                workspace.save(index, label(cut))
+                advance(cut.mapped.size)
+
+    def _frozen(self, batch_size: int, cells: int, tta: bool) -> Frozen:
+        images = cells * (VIEWS if tta else 1)
+        route = batch_size, is_large_job(self._model, self._runtime, images)
+        if route not in self._routes:
+            self._routes[route] = freeze_for_scoring(self._model, self._runtime, batch_size, images)
+        return with_turns(self._routes[route]) if tta else self._routes[route]
+
+    def _job(self, files: Sequence[Path], options: Options) -> str:
+        """A name for everything that decides the map. Files count by content: dates can stay or change."""
+        parts = [FORMAT_VERSION, self._model_hash, self._runtime.device.type, asdict(options)]
+        for path in files:
+            with path.open("rb") as file:
+                parts.append(file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def _hash_of(model: Classifier) -> str:
+    architectures = [network.architecture for network in model.networks]
+    card = [value for value in vars(model.card).values() if not isinstance(value, np.ndarray)]
+    digest = xxhash.xxh3_128(ascii((card, architectures, model.weights, model.mix)).encode())
+    for tensor in model.state_dict().values():
+        digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def _write_companions(outputs: Outputs, summary: Summary, workspace: Workspace) -> None:
+    """Any that exist belong to this map, and may bear the user's changes."""
+    writers = {
+        outputs.gdal_names: partial(write_gdal_names, classes=summary["classes"]),
+        outputs.qgis_style: partial(write_qgis_style, classes=summary["classes"]),
+        outputs.preview: partial(write_preview, map_path=outputs.map, summary=summary),
+    }
+    for target, write in writers.items():
+        if not target.exists():
+            with workspace.publishing(target) as scratch:
+                write(scratch)
+    if outputs.geojson:
+        with atomic(outputs.geojson) as scratch:
+            write_outlines(scratch, outputs.map, summary)
+
+
+def _say(warnings: list[str]) -> list[str]:
+    for warning in warnings:
+        note(f"Warning: {warning}")
+    return warnings

@@ -1,0 +1,45 @@
+"""The files that `map` writes, and the check that none of them is one that it reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rsfast.runtime.errors import RsfastError
+
+
+@dataclass(frozen=True)
+class Outputs:
+    map: Path
+    geojson: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.map.suffix.lower() not in (".tif", ".tiff"):
+            raise RsfastError(f"--out takes the name of a .tif file, not {self.map}.")
+        if self.geojson and self.geojson.suffix.lower() not in (".geojson", ".json"):
+            raise RsfastError(f"--geojson takes the name of a .geojson file, not {self.geojson}.")
+
+    @property
+    def preview(self) -> Path:
+        return self.map.with_suffix(".png")
+
+    @property
+    def qgis_style(self) -> Path:
+        return self.map.with_suffix(".qml")
+
+    @property
+    def gdal_names(self) -> Path:
+        return self.map.with_name(f"{self.map.name}.aux.xml")
+
+    @property
+    def companions(self) -> tuple[Path, ...]:
+        return self.gdal_names, self.qgis_style, self.preview
+
+    def check_against(self, inputs: Sequence[Path]) -> None:
+        for output in filter(None, (self.map, *self.companions, self.geojson)):
+            if output.is_dir():
+                raise RsfastError(f"{output} is a folder. Choose another name for the output.")
+            for each in inputs:
+                if output.exists() and output.samefile(each):
+                    raise RsfastError(
+                        f"Writing {output} would overwrite {each}, an input. Choose another name."
+                    )
