@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsfast.inference.exporting.sessions import open_session
+from rsfast.inference.exporting.sessions import Session
 from rsfast.inference.exporting.tracing import trace
 from rsfast.inference.openvino_engine import PIXELS_PER_REQUEST, core, import_openvino
 from rsfast.models.classifier import Classifier
@@ -33,8 +33,8 @@ def _onnxruntime(model: Classifier, batch: Tensor) -> Forward:
     """Each core runs its own few images, which stay in its cache. A lone request gets all the cores."""
     graph = trace(model, torch.zeros(2, *batch.shape[1:]), "images", "logits")
     threads = torch.get_num_threads()
-    on_all_cores = open_session(graph)
-    on_one_core = open_session(graph, threads=1) if threads > 1 else on_all_cores
+    on_all_cores = Session(graph)
+    on_one_core = Session(graph, threads=1) if threads > 1 else on_all_cores
     cores = ThreadPoolExecutor(threads)
     per_request = max(1, min(len(batch) // threads, PIXELS_PER_REQUEST // batch[0, 0].numel()))
 
