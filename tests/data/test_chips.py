@@ -128,7 +128,7 @@ def test_parts_holes_small_polygons_and_points(cut, capsys):
     }
     assert data.skipped == ("scene.tif/x60_y46",)
     notes = capsys.readouterr().err
-    assert "2 feature(s) of labels that are neither" in notes
+    assert "2 feature(s) of labels that have no readable" in notes
     assert "1 polygon(s) or point(s) that lie on no scene" in notes
 
 

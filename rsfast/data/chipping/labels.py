@@ -48,7 +48,9 @@ def read_labels(path: Path, field: str, layer: str | None, scene_crss: Sequence[
     except UnicodeError as error:
         raise RsfastError(f"Cannot read the text in {path} ({error}). Save it as UTF-8.") from error
     if not layers:
-        raise RsfastError(f"{path} has no polygon or point with a value in '{field}'. Check --field.")
+        raise RsfastError(
+            f"{path} has no polygon or point with a value in '{field}'. Check --field and its geometries."
+        )
     return layers
 
 
@@ -108,7 +110,7 @@ def _read(source: _Source, field: str, scene_crss: Sequence[CRS]) -> Layer | Non
     if unlabelled:
         note(f"Left out {unlabelled:,} feature(s) of {source.layer} that have no value in '{field}'.")
     if shapeless := len(labels) - unlabelled - len(np.unique(features[usable])):
-        note(f"Left out {shapeless:,} feature(s) of {source.layer} that are neither polygons nor points.")
+        note(f"Left out {shapeless:,} feature(s) of {source.layer} that have no readable polygon or point.")
     if not usable.any():
         return None
     crs = _stated_crs(about["crs"], geometries[usable]) or _assumed_crs(source.layer, scene_crss)

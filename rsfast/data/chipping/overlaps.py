@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import shapely
+from rasterio import CRS
 
 from rsfast.data.chipping.placing import squares
 from rsfast.data.chipping.scenes import Scene
@@ -20,15 +21,15 @@ def relate(scenes: Sequence[Scene], chips: np.ndarray) -> tuple[np.ndarray, np.n
     """
     members = [np.flatnonzero(chips["scene"] == number) for number in range(len(scenes))]
     boxes, outlines = np.empty(len(chips), object), np.empty(len(chips), object)
-    by_crs: dict[str, list[int]] = {}
+    by_crs: dict[CRS, list[int]] = {}
     for number, (scene, own) in enumerate(zip(scenes, members, strict=True)):
         boxes[own] = squares(chips["column"][own], chips["row"][own], scene.side, TOUCHING)
         if len(own):
             outlines[own] = moved(boxes[own], scene.grid.transform)
-            by_crs.setdefault(scene.grid.crs.to_wkt(), []).append(number)
+            by_crs.setdefault(scene.grid.crs, []).append(number)
     sets = []
-    for numbers in by_crs.values():
-        indices, crs = np.concatenate([members[each] for each in numbers]), scenes[numbers[0]].grid.crs
+    for crs, numbers in by_crs.items():
+        indices = np.concatenate([members[each] for each in numbers])
         sets.append(
             (indices, Shapes(outlines[indices], crs), Shapes(shapely.centroid(outlines[indices]), crs))
         )
