@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -90,7 +90,7 @@ def _speed_rows(
     def read_files() -> None:
         deque(read_images(find_images([files]), card.size, card.bands, card.dtype), maxlen=0)
 
-    jobs = {
+    jobs: dict[str, Callable[[], object]] = {
         "predict: rsfast": partial(Predictor(model, runtime).predict, files),
         f"predict: {DECODING_ALONE}": read_files,
         "map: rsfast": make_map,
