@@ -43,11 +43,12 @@ def report(
                 records.append(record_of(run, stopwatch, detailed=len(records) < DETAILED_RUNS))
             else:
                 experiments.append(_experiment(folder))
-        except (JSONDecodeError, UnicodeDecodeError, KeyError) as error:
+        except (JSONDecodeError, UnicodeDecodeError, FileNotFoundError, KeyError) as error:
             raise RsfastError(
-                f"The records in {folder} are damaged ({error!r}). Delete the folder and run its command again."
+                f"The records in {folder} are damaged ({type(error).__name__}: {error}). "
+                "Restore them, or delete the folder and run its command again."
             ) from error
-    figures = write_report(Report(records, experiments, stopwatch.description), path)
+    figures = write_report(Report(records, experiments, stopwatch.hardware), path)
     missing = [f"{record.title}: {sentence}" for record in records for sentence in record.missing]
     for line in missing:
         note(line)

@@ -49,7 +49,7 @@ class _Reader:
                 test=metrics["test"], per_class=metrics["per_class"], confusion=metrics["confusion"]
             ),
             result=self._result(self.name, metrics, self.model.networks),
-            relatives=self._relatives(),
+            relatives=list(self._relatives()),
             stages=[*self._stages(), *self._update_comparison()],
             curves=self._curves() if detailed else {},
             sweep=self._sweep(),
@@ -69,7 +69,7 @@ class _Reader:
     def name(self) -> str:
         metrics = self.run.metrics
         if "fast" in metrics:
-            return f"{TWO_SPEED} {metrics['version']}"
+            return TWO_SPEED + f" {metrics['version']}" * ("earlier_version" in metrics)
         if "members" in metrics:
             return TEACHER
         recipes = [each["name"] for each in self.settings.get("recipes", []) if each["name"] != FAST.name]
@@ -124,15 +124,15 @@ class _Reader:
     def _share(self, images: int) -> float:
         return images / sum(self.part_sizes.values())
 
-    def _relatives(self) -> list[Result]:
-        members = [self._result(*member) for member in self.members] if len(self.members) > 1 else []
-        # A member that was not trained for this run has learnt from other data than the run's share.
-        members = [each if each.training_seconds else replace(each, data_share=None) for each in members]
+    def _relatives(self) -> Iterator[Result]:
         if self.teacher:
-            return [self._result(TEACHER, self.teacher[0].metrics, self.teacher[1].networks), *members]
-        if "teacher" in self.run.metrics:
-            return [self._result(TEACHER, self.ensemble_metrics, ()), *members]
-        return members
+            yield self._result(TEACHER, self.teacher[0].metrics, self.teacher[1].networks)
+        elif "teacher" in self.run.metrics:
+            yield self._result(TEACHER, self.ensemble_metrics, ())
+        for member in self.members if len(self.members) > 1 else []:
+            result = replace(self._result(*member), remark="member")
+            # One that was not trained for this run has learnt from other data than the run's share.
+            yield result if result.training_seconds else replace(result, data_share=None)
 
     def _stages(self) -> Iterator[Result]:
         for stage in self.run.metrics.get("stages", []):
@@ -151,15 +151,21 @@ class _Reader:
             yield Result(f"version {metrics['earlier_version']}", tests["old"])
 
     def _curves(self) -> dict[str, Curve]:
-        names = [name for name, _, _ in self.members] if len(self.member_runs) > 1 else [self.name]
+        sources: list[tuple[str, Run | None]] = [(self.name, self.run)]
+        if self.member_runs:
+            sources = [
+                (name if len(self.members) > 1 else self.name, run)
+                for (name, report, _), run in zip(self.members, self.member_runs, strict=True)
+                if report["training_seconds"]
+            ]
         curves = {}
-        for name, run in zip(names, self.member_runs or [self.run], strict=True):
+        for name, run in sources:
             if run and (run.path / CURVES).exists():
                 with (run.path / CURVES).open(newline="") as file:
                     rows = csv.DictReader(file)
                     curves[name] = [{key: float(cell) for key, cell in row.items() if cell} for row in rows]
             else:
-                self.missing.append(f"The training curves of {name} are in no run that was found for it.")
+                self.missing.append(f"The run that trained {name} is gone, or its training curves are.")
         return curves
 
     def _sweep(self) -> Sweep | None:
@@ -200,7 +206,7 @@ class _Reader:
         )
         facts = {
             "Model": ", ".join(networks),
-            "Data": f"{len(card.classes)} classes, {card.size[0]}×{card.size[1]} px, {len(card.bands)} bands, {card.dtype}",
+            "Data": "{} classes, {}x{}x{} {}".format(len(card.classes), *card.shape, card.dtype),
             "Split": ", ".join(f"{size:,} {part}" for part, size in self.part_sizes.items() if size)
             + " images",
             "Share trained on": f"{self._share(self.part_sizes['train']):.1%}",
@@ -208,7 +214,7 @@ class _Reader:
             "First weights": "pretrained" if settings["pretrained"] else "random",
             "Seed": str(settings["seed"]),
             "Protocol": card.protocol,
-            "Epoch kept": str(self.run.metrics.get("best_epoch", "the last")),
+            "Best epoch, kept": str(self.run.metrics.get("best_epoch", "")),
             "Trained on": f"{machine['hardware']}, {machine['precision']}",
             "Versions": ", ".join(
                 f"{name} {machine['versions'][name]}" for name in ("rsfast", "torch", "timm")

@@ -70,7 +70,7 @@ def stored_logits(
         kept = [LOGITS.read(each.path / LOGITS_NAME)[0]["test"] for each in sources]
     except RsfastError:
         return None
-    if len(kept) not in (1, len(model.weights)) or any(len(each) != len(held_out.indices) for each in kept):
+    if len(kept) != len(model.networks) or any(len(each) != len(held_out.indices) for each in kept):
         return None
     logits = combine(kept, model.weights, model.mix)
     confusion = score(logits, held_out.labels, model.card.classes)["confusion"]

@@ -22,10 +22,10 @@ class Stopwatch:
         self._seconds_per_image: dict[tuple[Architecture, tuple[int, int]], float] = {}
 
     @property
-    def description(self) -> str:
+    def hardware(self) -> str:
         machine = self.runtime.describe()
         threads = f", {machine['threads']} thread{'s' * (machine['threads'] > 1)}"
-        return f"{machine['hardware']}{threads * (machine['device'] == 'cpu')}, in plain PyTorch at fp32"
+        return machine["hardware"] + threads * (machine["device"] == "cpu")
 
     def images_per_second(self, card: Card, networks: Sequence[Network]) -> float:
         """Of `networks` as an ensemble, whose members run one after another."""

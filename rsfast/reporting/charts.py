@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -57,21 +58,23 @@ def accuracy_against(
     series: dict[tuple[str, str], list[tuple[float, Point]]] = {}
     for place, x in sorted(values.items()):
         series.setdefault((points[place].result.name, points[place].test_set), []).append((x, points[place]))
-    for (name, test_set), members in series.items():
+    for rank, ((name, test_set), members) in enumerate(series.items()):
         colour, xs = styles.colour(name), np.array([x for x, _ in members])
         tests = [point.result.test for _, point in members]
         oa = 100 * np.array([test["oa"] for test in tests])
         lows, highs = 100 * np.array([wilson(test["oa"], test["samples"]) for test in tests]).T
         axes.vlines(xs, lows, highs, colour, linewidth=1, alpha=0.45)
         legend = label(name) + (f", set {test_set}" if test_set else "")
-        axes.plot(xs, oa, styles.marker(name, test_set), color=colour, ms=6.5, mec="w", mew=0.6, label=legend)
+        marks: dict[str, Any] = {"color": colour, "markersize": 6.5, "mec": "white", "mew": 0.6}
+        # The runs' own models come first, and stay on top.
+        axes.plot(xs, oa, styles.marker(name, test_set), label=legend, zorder=3 - rank / len(series), **marks)
         if joined and len(set(xs)) == len(xs):
             axes.plot(np.sort(xs), oa[np.argsort(xs)], color=colour, linewidth=1, zorder=1)
         for (x, point), y in zip(members, oa, strict=True):
-            axes.annotate(point.tag, (x, y), (5, 3), textcoords="offset points", color=colour, fontsize=6.5)
+            axes.annotate(point.tag, (x, y), (4, 4), textcoords="offset points", color=colour, fontsize=6.5)
     if not linear and max(values.values()) > LOGARITHMIC_SPAN * min(values.values()) > 0:
         _make_logarithmic(axes, max(values.values()) / min(values.values()))
-    axes.margins(x=0.1)
+    axes.margins(0.1)
     return _with_legend(figure, axes)
 
 
@@ -101,7 +104,7 @@ def training_chart(
                     marker="o" if len(known) <= MOST_MARKED_EPOCHS else "",
                     markersize=2.5,
                     color=styles.colour(name),
-                    label=f"{label(name)}, {meaning}" if len(curves) == 1 else label(name) * (line == "-"),
+                    label=meaning if len(curves) == 1 else label(name) * (line == "-"),
                 )
         for epoch in np.flatnonzero(np.diff([row["step"] for row in curve])):
             axes.axvline(epoch + 1.5, color=MUTED, linewidth=0.7, linestyle=":")
@@ -137,7 +140,7 @@ def _make_logarithmic(axes: Axes, span: float) -> None:
 
 def _with_legend(figure: Figure, axes: Axes) -> Figure:
     names = axes.get_legend_handles_labels()[1]
-    columns = max(1, min(4, LEGEND_CHARACTERS // (max(map(len, names)) + 5)))
-    figure.set_figheight(HEIGHT + LEGEND_ROW * math.ceil(len(names) / columns))
-    figure.legend(loc="outside lower center", ncols=columns, handlelength=1.6)
+    rows = math.ceil(len(names) / max(1, LEGEND_CHARACTERS // (max(map(len, names)) + 6)))
+    figure.set_figheight(HEIGHT + LEGEND_ROW * rows)
+    figure.legend(loc="outside lower center", ncols=math.ceil(len(names) / rows))
     return figure

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from rsfast.reporting import charts, plates
 from rsfast.reporting.charts import OA_AXIS, Point, Styles
+from rsfast.reporting.naming import label
 from rsfast.reporting.records import Result, RunRecord
 
 
@@ -29,7 +30,7 @@ def points_of(runs: Sequence[RunRecord], letters: Mapping[str, str]) -> list[Poi
     return _distinct([*own, *relatives])
 
 
-def comparisons(runs: Sequence[RunRecord], letters: Mapping[str, str], timed_on: str) -> Iterator[Exhibit]:
+def comparisons(runs: Sequence[RunRecord], letters: Mapping[str, str], hardware: str) -> Iterator[Exhibit]:
     points = points_of(runs, letters)
     stages = [
         Point(stage, letters[run.test_set], stage.stage if stage.name == run.result.name else "")
@@ -48,7 +49,13 @@ def comparisons(runs: Sequence[RunRecord], letters: Mapping[str, str], timed_on:
 
     for name, value, scale, axis, caption in (
         ("size", lambda each: each.parameters, 1e-6, "parameters, millions", "Bars are 95% intervals."),
-        ("speed", lambda each: each.images_per_second, 1, "images per second", f"Timed on {timed_on}."),
+        (
+            "speed",
+            lambda each: each.images_per_second,
+            1,
+            f"images per second\n{label(hardware, 44)}",
+            "Timed briefly, in plain PyTorch.",
+        ),
         (
             "training time",
             lambda each: each.training_seconds,
@@ -105,6 +112,15 @@ def confusion(run: RunRecord) -> Exhibit:
         caption += f" These are the {plates.MOST_CLASSES} of {len(run.classes)} classes in the most mistakes."
     figure = plates.confusion_matrix(np.array(run.evaluation["confusion"]), run.classes)
     return Exhibit("confusion", "Confusion matrix", caption, figure)
+
+
+def caveats(runs: Sequence[RunRecord]) -> str:
+    """What a figure of these runs must say even when it is seen without the page."""
+    holding = {
+        "paper protocol": any(run.protocol == "paper" for run in runs),
+        "different test sets: not comparable": len({run.test_set for run in runs}) > 1,
+    }
+    return "; ".join(caveat for caveat, holds in holding.items() if holds)
 
 
 def _distinct(points: Sequence[Point]) -> list[Point]:

@@ -22,9 +22,9 @@ from rsfast.reporting.activations import features_of
 from rsfast.reporting.naming import network_name
 from rsfast.reporting.pictures import picture_of, shown_band_names
 from rsfast.reporting.records import Embedding, Gallery, Inspection, Tile
-from rsfast.reporting.saliency import method_for, saliency
+from rsfast.reporting.saliency import method_for, saliency, stretched
 
-EXPLAINED_IMAGES, SHOWN_MISTAKES = 6, 16
+EXPLAINED_IMAGES, SHOWN_MISTAKES = 8, 16
 TILE = 192  # pixels
 BATCH_SIZE = 16
 # A sample is as large as this much arithmetic allows, within the two bounds.
@@ -73,7 +73,7 @@ class HeldOut:
 
     def band_note(self) -> str:
         bands = self.card.bands
-        return "" if bands == RGB else f" Shown as the model's scaling gives {shown_band_names(bands)}."
+        return "" if bands == RGB else f" Bands shown: {shown_band_names(bands)}, scaled as for the model."
 
 
 def inspect(models: Mapping[str, Classifier], held_out: HeldOut, logits: Tensor | None) -> Inspection:
@@ -87,41 +87,37 @@ def inspect(models: Mapping[str, Classifier], held_out: HeldOut, logits: Tensor 
 
 
 def _saliency(models: Mapping[str, Classifier], held_out: HeldOut) -> Gallery:
-    classes, tiles = held_out.card.classes, []
     places = held_out.in_turns()[:EXPLAINED_IMAGES]
+    columns = []
     for image, label in zip(held_out.images(places), held_out.labels[places].tolist(), strict=True):
         picture = picture_of(image, held_out.card.bands, TILE)
-        tiles.append(Tile(picture, (classes[label],)))
-        columns = [column for name, each in models.items() for column in _explain(name, each, image, label)]
-        for _, heat, logits in columns:
-            confidence, guess = logits[0].softmax(0).max(0)
-            lines = classes[guess], f"{confidence:.0%}"
-            tiles.append(Tile(_overlay(picture, heat), lines, wrong=int(guess) != label))
-    networks = [network for model in models.values() for network in model.networks]
-    caption = "Test images drawn at random, with each model's answer. Warm colours mark what speaks for the true class."
-    if any(method_for(network) == "attention" for network in networks):
-        caption += " A ViT's map is its attention, rolled out over the layers, and is not about one class."
-    if len(networks) > len(models):
+        answers = (tile for model in models.values() for tile in _answers(model, image, label, picture))
+        columns.append([Tile(picture, (held_out.card.classes[label],)), *answers])
+    headings = [heading for name, model in models.items() for heading in _headings(name, model)]
+
+    caption = "Random test images, with each model's answer. Warm colours speak for the true class."
+    if any(len(model.networks) > 1 for model in models.values()):
         caption += " An ensemble's map is the weighted mean of its members' maps."
-    return Gallery(caption + held_out.band_note(), tiles, ("image", *(name for name, _, _ in columns)))
+    tiles = [tile for row in zip(*columns, strict=True) for tile in row]
+    return Gallery(caption + held_out.band_note(), tiles, ("image\nand true class", *headings))
 
 
-def _explain(name: str, model: Classifier, image: Tensor, label: int) -> list[tuple[str, Tensor, Tensor]]:
-    """The heading, map and logits of the model, and then of each member that it has."""
+def _headings(name: str, model: Classifier) -> list[str]:
+    if len(model.networks) == 1:
+        return [f"{name}\n{method_for(model.networks[0])}"]
+    return [f"{name}\nweighted mean", *(f"{network_name(net)}\n{method_for(net)}" for net in model.networks)]
+
+
+def _answers(model: Classifier, image: Tensor, label: int, picture: Image.Image) -> Iterator[Tile]:
+    """The model's, and then that of each member, if it has several."""
     heats, logits = zip(*(saliency(network, image, label) for network in model.networks), strict=True)
-    methods = list(map(method_for, model.networks))
-    if len(heats) == 1:
-        return [(f"{name}\n{methods[0]}", heats[0], logits[0])]
-    mean = torch.stack([weight * heat for weight, heat in zip(model.weights, heats, strict=True)]).sum(0)
-    whole = (
-        f"{name}\nweighted mean",
-        mean / mean.max().clamp_min(1e-6),
-        combine(logits, model.weights, model.mix),
-    )
-    headings = (
-        f"{network_name(each)}\n{method}" for each, method in zip(model.networks, methods, strict=True)
-    )
-    return [whole, *zip(headings, heats, logits, strict=True)]
+    if len(heats) > 1:
+        mean = stretched(combine(heats, model.weights))
+        heats, logits = (mean, *heats), (combine(logits, model.weights, model.mix), *logits)
+    for heat, each in zip(heats, logits, strict=True):
+        confidence, guess = each[0].softmax(0).max(0)
+        lines = model.card.classes[guess], f"{confidence:.0%}"
+        yield Tile(_overlay(picture, heat), lines, wrong=int(guess) != label)
 
 
 def _overlay(picture: Image.Image, heat: Tensor) -> Image.Image:

@@ -15,7 +15,7 @@ from PIL.Image import Image
 
 from rsfast.reporting import exhibits, plates
 from rsfast.reporting.charts import Styles
-from rsfast.reporting.drawing import FigureFolder, house_style, render
+from rsfast.reporting.drawing import ORANGE, FigureFolder, house_style, render
 from rsfast.reporting.exhibits import Exhibit
 from rsfast.reporting.intervals import intervals_of, wilson
 from rsfast.reporting.records import ExperimentRecord, RunRecord
@@ -30,7 +30,7 @@ CSS_PIXELS_PER_INCH = 96
 class Report:
     runs: Sequence[RunRecord]
     experiments: Sequence[ExperimentRecord]
-    timed_on: str
+    hardware: str  # that the speeds were measured on
 
 
 def write_report(report: Report, path: Path) -> list[Path]:
@@ -39,7 +39,7 @@ def write_report(report: Report, path: Path) -> list[Path]:
     letters = _test_set_letters(runs)
     styles = Styles(exhibits.points_of(runs, letters))
     with house_style():
-        comparisons = _shown(exhibits.comparisons(runs, letters, report.timed_on), folder)
+        comparisons = _shown(exhibits.comparisons(runs, letters, report.hardware), runs, folder)
         details = [
             _details(run, styles, folder, prefix=f"run{number}-" * (len(runs) > 1))
             for number, run in enumerate(runs[:DETAILED_RUNS], start=1)
@@ -75,8 +75,8 @@ def _test_set_letters(runs: Sequence[RunRecord]) -> dict[str, str]:
 def _details(run: RunRecord, styles: Styles, folder: FigureFolder, prefix: str) -> dict[str, Any]:
     details = {
         "run": run,
-        "training": _shown(exhibits.training(run, styles), folder, prefix),
-        "confusion": _shown([exhibits.confusion(run)], folder, prefix)[0],
+        "training": _shown(exhibits.training(run, styles), [run], folder, prefix),
+        "confusion": _shown([exhibits.confusion(run)], [run], folder, prefix)[0],
         "tsne": None,
     }
     if inspection := run.inspection:
@@ -88,14 +88,18 @@ def _details(run: RunRecord, styles: Styles, folder: FigureFolder, prefix: str) 
             tsne = Exhibit(
                 "tsne", "t-SNE of the features", embedding.caption, plates.tsne_plot(embedding, run.classes)
             )
-            details["tsne"] = _shown([tsne], folder, prefix)[0]
+            details["tsne"] = _shown([tsne], [run], folder, prefix)[0]
     return details
 
 
-def _shown(chosen: Iterable[Exhibit], folder: FigureFolder, prefix: str = "") -> list[dict[str, Any]]:
+def _shown(
+    chosen: Iterable[Exhibit], runs: Sequence[RunRecord], folder: FigureFolder, prefix: str = ""
+) -> list[dict[str, Any]]:
     """Saves each, and returns what the page needs of it."""
     shown = []
     for exhibit in chosen:
+        if caveats := exhibits.caveats(runs):
+            exhibit.figure.suptitle(caveats, x=0.99, ha="right", fontsize=6.5, color=ORANGE)
         folder.save(prefix + exhibit.name, exhibit.figure)
         width, height = (CSS_PIXELS_PER_INCH * exhibit.figure.get_size_inches()).round().astype(int)
         source = _figure_uri(exhibit.figure)

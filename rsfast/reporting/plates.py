@@ -8,13 +8,13 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from rsfast.reporting.drawing import BLUE, COLOURS, INK, MARKERS, MUTED, ORANGE, RULE
+from rsfast.reporting.drawing import BLUE, COLOURS, INK, MARKERS, ORANGE, RULE
 from rsfast.reporting.naming import label
 from rsfast.reporting.records import Embedding, Gallery
 
 MOST_CLASSES = 60  # in a confusion matrix
 MOST_WRITTEN_CELLS = 800
-CHARACTER, LINE, TILE = 0.062, 0.125, 1.15  # inches
+CHARACTER, LINE, TILE, GAP = 0.062, 0.125, 1.15, 0.06  # inches
 TILES_IN_A_ROW = 8
 _SQUARE = np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)]) * 0.47
 
@@ -90,21 +90,21 @@ def tsne_plot(embedding: Embedding, classes: Sequence[str]) -> Figure:
 
 def gallery_sheet(gallery: Gallery) -> Figure:
     """Placed by hand in inches: a layout engine takes seconds over this many pictures."""
-    columns = len(gallery.headings) or min(TILES_IN_A_ROW, len(gallery.tiles))
-    rows = math.ceil(len(gallery.tiles) / columns)
-    pitch = TILE + LINE * (max(len(tile.lines) for tile in gallery.tiles) + 1)
-    top = 2.6 * LINE if gallery.headings else 0.05
-    width, height = columns * (TILE + 0.06) + 0.06, top + rows * pitch
+    rows = len(gallery.headings) or math.ceil(len(gallery.tiles) / TILES_IN_A_ROW)
+    columns = math.ceil(len(gallery.tiles) / rows)
+    pitch = TILE + LINE * (max(len(tile.lines) for tile in gallery.tiles) + 0.7)
+    left = TILE if gallery.headings else GAP
+    width, height = left + columns * (TILE + GAP), GAP + rows * pitch
     figure = Figure((width, height), layout="none")
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0), autoscale_on=False)
     axes.set_axis_off()
     for place, tile in enumerate(gallery.tiles):
         row, column = divmod(place, columns)
-        x, y = 0.06 + column * (TILE + 0.06), top + row * pitch
+        x, y = left + column * (TILE + GAP), GAP + row * pitch
         axes.imshow(tile.picture, extent=(x, x + TILE, y + TILE, y), aspect="auto", interpolation="none")
         text = "\n".join(label(line, 22) for line in tile.lines)
         axes.text(x, y + TILE + 0.04, text, va="top", fontsize=6.5, color=ORANGE if tile.wrong else INK)
-        if row == 0 and gallery.headings:
-            heading = "\n".join(label(line, 20) for line in gallery.headings[column].splitlines())
-            axes.text(x, 0.04, heading, va="top", fontsize=7.5, color=MUTED)
+    for row, heading in enumerate(gallery.headings):
+        text = "\n".join(label(line, 18) for line in heading.splitlines())
+        axes.text(left - GAP, GAP + row * pitch + TILE / 2, text, ha="right", va="center", fontsize=7.5)
     return figure

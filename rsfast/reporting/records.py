@@ -22,6 +22,7 @@ class Result:
     parameters: int | None = None
     images_per_second: float | None = None
     confusion: list[list[int]] | None = None
+    remark: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class Tile:
 @dataclass(frozen=True)
 class Gallery:
     caption: str
-    tiles: list[Tile]
-    headings: tuple[str, ...] = ()  # of the columns; without them the tiles form one list
+    tiles: list[Tile]  # row by row
+    headings: tuple[str, ...] = ()  # of the rows; without them the tiles form one list
 
 
 @dataclass(frozen=True)
