@@ -24,7 +24,9 @@ HERE = Path(__file__).parent
 
 def python(*arguments, interpret):
     environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
-    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=HERE.parents[1], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

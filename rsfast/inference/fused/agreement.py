@@ -1,0 +1,30 @@
+"""Whether a faster route computes what the stock module does."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+
+# A route may stray from exact fp32 twice as far as the stock module does, plus a few roundings.
+STOCK_ERRORS = 2
+ROUNDINGS = {torch.float32: 2**-9, torch.float16: 2**-9, torch.bfloat16: 2**-7}  # TF32 has fp16's digits
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """The worse of two views: the norm sees a small error everywhere, the maximum a large one at a border."""
+    if found.shape != expected.shape:
+        raise ValueError(f"the result has shape {tuple(found.shape)}, not {tuple(expected.shape)}")
+    difference, tiny = found.float() - expected, torch.finfo(torch.float32).tiny
+    overall = difference.norm() / expected.norm().clamp_min(tiny)
+    error = float(overall.maximum(difference.abs().max() / expected.abs().max().clamp_min(tiny)))
+    return math.inf if math.isnan(error) else error  # NaN would slip through comparisons
+
+
+def exact_result(stock: nn.Module, given: Tensor) -> Tensor:
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return copy.deepcopy(stock).float()(given.float())
+
+
+def tolerance(stock_error: float, dtype: torch.dtype) -> float:
+    return STOCK_ERRORS * stock_error + ROUNDINGS[dtype]

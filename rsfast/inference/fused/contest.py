@@ -1,0 +1,113 @@
+"""The rule for blocks and whole models alike: the fastest route that agrees, or else the stock one."""
+
+import math
+import textwrap
+from collections.abc import Callable
+from typing import TypedDict
+
+import torch
+from torch import Tensor, nn
+
+from rsfast.inference.fused.agreement import exact_result, relative_error, tolerance
+from rsfast.inference.fused.memory import Memory
+from rsfast.inference.fused.timing import Forward, Timer
+
+STOCK = "pytorch"
+LEAST_GAIN = 1.02  # a smaller one may be noise
+
+
+class Trial(TypedDict):
+    seconds: float | None  # only a route that agrees is timed
+    error: float | None  # against the stock module in exact fp32
+    failure: str | None
+
+
+class Verdict(TypedDict):
+    route: str
+    reason: str | None  # for keeping the stock route
+    remembered: bool
+    tolerance: float | None
+    trials: dict[str, Trial]
+
+
+class Contest:
+    """Routes go by name. `build` makes one, and is called only for those that have to run."""
+
+    def __init__(
+        self, stock: nn.Module, given: Tensor, build: Callable[[str], Forward], timer: Timer
+    ) -> None:
+        self._given, self._timer = given, timer
+        self._build = lambda route: stock if route == STOCK else build(route)
+        self._exact = exact_result(stock, given)
+        self._tolerance = tolerance(relative_error(stock(given), self._exact), given.dtype)
+        self._trials: dict[str, Trial] = {}
+
+    def decide(self, memory: Memory, search: Callable[[Callable[[str], float]], object]) -> Verdict:
+        """Unless `memory` has timings, `search` tries routes, with a function that gives their seconds."""
+        if not math.isfinite(self._tolerance):
+            return unopposed("the stock result is not finite")
+        remembered = memory.recall()
+        if remembered:
+            self._trials = remembered
+            self._check_again()
+        else:
+            self._seconds(STOCK)
+            search(self._seconds)
+            # If nothing else ran, the cause may be these weights or a missing compiler: ask again next time.
+            if any(trial["seconds"] for trial in self._rivals()):
+                memory.keep(self._trials)
+        route = self._fastest()
+        return Verdict(
+            route=route,
+            reason=self._why_stock() if route == STOCK else None,
+            remembered=bool(remembered),
+            tolerance=self._tolerance,
+            trials=self._trials,
+        )
+
+    def _check_again(self) -> None:
+        """The weights may be others than were timed, so agreement is never taken from memory."""
+        while (route := self._fastest()) != STOCK:
+            self._trials[route] = self._try(route, self._trials[route]["seconds"])
+            if not self._trials[route]["failure"]:
+                return
+
+    def _rivals(self) -> list[Trial]:
+        return [trial for route, trial in self._trials.items() if route != STOCK]
+
+    def _seconds(self, route: str) -> float:
+        if route not in self._trials:
+            self._trials[route] = self._try(route)
+        return self._trials[route]["seconds"] or math.inf
+
+    def _fastest(self) -> str:
+        best = min(self._trials, key=self._seconds)
+        return best if self._seconds(best) * LEAST_GAIN < self._seconds(STOCK) else STOCK
+
+    def _why_stock(self) -> str:
+        failures = [trial["failure"] for trial in self._rivals()]
+        return str(failures[0]) if failures and all(failures) else "no other route is faster"
+
+    def _try(self, route: str, known_seconds: float | None = None) -> Trial:
+        try:
+            forward = self._build(route)
+            error = relative_error(forward(self._given), self._exact)
+            if not math.isfinite(error):
+                return Trial(seconds=None, error=None, failure="the result is not finite")
+            if error > self._tolerance:
+                return Trial(seconds=None, error=error, failure="the result differs from the stock one")
+            return Trial(
+                seconds=known_seconds or self._timer(forward, self._given), error=error, failure=None
+            )
+        except torch.OutOfMemoryError:
+            raise  # says nothing about the route, and must not be remembered against it
+        except Exception as error:  # compilers and drivers raise classes that share no base but this one
+            return Trial(seconds=None, error=None, failure=describe_failure(error))
+
+
+def unopposed(reason: str, route: str = STOCK) -> Verdict:
+    return Verdict(route=route, reason=reason, remembered=False, tolerance=None, trials={})
+
+
+def describe_failure(error: Exception) -> str:
+    return f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
