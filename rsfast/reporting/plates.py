@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.collections import PolyCollection
@@ -78,7 +79,7 @@ def tsne_plot(embedding: Embedding, classes: Sequence[str]) -> Figure:
     for place, (each, name) in enumerate(zip(present, names, strict=True)):
         points = embedding.points[embedding.labels == each]
         turn, colour = divmod(place, len(COLOURS))
-        style = {"color": COLOURS[colour], "marker": MARKERS[turn % len(MARKERS)]}
+        style: dict[str, Any] = {"color": COLOURS[colour], "marker": MARKERS[turn % len(MARKERS)]}
         axes.plot(*points.T, linestyle="", markersize=4, markeredgewidth=0, alpha=0.8, label=name, **style)
         # An image, not the mean: a class may lie in two clusters with another between them.
         x, y = points[np.linalg.norm(points[:, None] - points, axis=2).sum(1).argmin()]
@@ -95,7 +96,7 @@ def gallery_sheet(gallery: Gallery) -> Figure:
     pitch = TILE + LINE * (max(len(tile.lines) for tile in gallery.tiles) + 0.7)
     left = TILE if gallery.headings else GAP
     width, height = left + columns * (TILE + GAP), GAP + rows * pitch
-    figure = Figure((width, height), layout="none")
+    figure = Figure((width, height), constrained_layout=False)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0), autoscale_on=False)
     axes.set_axis_off()
     for place, tile in enumerate(gallery.tiles):
