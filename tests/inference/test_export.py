@@ -86,7 +86,6 @@ def exported(command):
 def graph(exported, monkeypatch):
     """What `export` takes for the converted model, which saves converting it in every test."""
     graph = onnx.load(exported)
-    del graph.metadata_props[:]
     monkeypatch.setattr("rsfast.api.export.build_graph", lambda _: copy.deepcopy(graph))
     return graph
 
@@ -219,12 +218,13 @@ def test_int8_is_chosen_on_seen_images_and_scored_on_the_others(model, data, gra
 
     written, comparison = onnx.load(result["path"]), result["comparison"]
     onnx.checker.check_model(written, full_check=True)
-    assert {"precision": '"int8"'}.items() < {each.key: each.value for each in written.metadata_props}.items()
+    assert {each.key: json.loads(each.value) for each in written.metadata_props}["precision"] == "int8"
     assert result["bytes"] < 0.6 * comparison["fp32"]["bytes"]
     assert comparison["fp32"]["test"] == rsfast.evaluate(model, device="cpu")["test"]
     found, exact = (Session(each)(pixels[~seen]) for each in (written, graph))
     assert comparison["int8"]["test"]["oa"] == (found.argmax(1) == data.labels[~seen]).mean()
-    assert 0 < np.linalg.norm(found - exact) < 0.1 * np.linalg.norm(exact)
+    assert 0 < np.median(np.linalg.norm(found - exact, axis=1) / np.linalg.norm(exact, axis=1)) < 0.1
+    assert comparison["agreement"] == (found.argmax(1) == exact.argmax(1)).mean() > 0.9
 
 
 def test_more_layers_stay_in_fp32_while_the_logits_are_noisy(graph, data, monkeypatch):

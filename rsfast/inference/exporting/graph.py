@@ -71,5 +71,6 @@ def describe(graph: "ModelProto", model: Classifier, precision: str) -> None:
         "precision": precision,
     }
     graph.producer_name, graph.producer_version = "rsfast", metadata.version("rsfast")
+    del graph.metadata_props[:]  # the quantiser leaves a mark of its own
     for key, value in facts.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))

@@ -27,6 +27,7 @@ UNSEEN_IMAGES = 2000
 LEAST_TIMED_CALLS = 5  # so that the median passes over the slow first one
 # Of the logits. Labels would not do to choose by: on its training images a damaged model is still right.
 TOLERABLE_NOISE = 0.1
+LEAST_QUIET_IMAGES = 0.75  # not all: on the odd image a network's logits explode, and int8 clips them
 
 _REMEDY = "Nothing was written. Export without --int8"
 
@@ -101,8 +102,8 @@ def _choose(graph: "ModelProto", calibration: np.ndarray, trial: np.ndarray) -> 
     exact = _centred_logits(graph, trial)
     chosen = None
     for chosen in int8_candidates(graph, calibration):
-        noise = np.linalg.norm(_centred_logits(chosen[1], trial) - exact)
-        if noise <= TOLERABLE_NOISE * np.linalg.norm(exact):
+        noise = np.linalg.norm(_centred_logits(chosen[1], trial) - exact, axis=1)
+        if np.mean(noise / np.linalg.norm(exact, axis=1).clip(1e-9) <= TOLERABLE_NOISE) >= LEAST_QUIET_IMAGES:
             break
     if chosen is None:
         raise RsfastError(f"The model has no layer that can run in int8. {_REMEDY}.")
