@@ -6,10 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rsfast.api.batches import batches
     from rsfast.api.bench import bench
+    from rsfast.api.chips import chips
     from rsfast.api.data import convert, open_dataset
     from rsfast.api.demo import demo
+    from rsfast.api.doctor import doctor
+    from rsfast.api.export import export
     from rsfast.api.info import info
+    from rsfast.api.map import map
     from rsfast.api.models import evaluate, load_model, predict
+    from rsfast.api.report import report
     from rsfast.api.reproduce import reproduce
     from rsfast.api.training import distill, teach, train, two_speed, update
     from rsfast.augment.chain import Chain
@@ -19,11 +24,16 @@ if TYPE_CHECKING:
 _MODULES = {
     "api.batches": ("batches",),
     "api.bench": ("bench",),
+    "api.chips": ("chips",),
     "api.data": ("convert", "open_dataset"),
     "api.demo": ("demo",),
+    "api.doctor": ("doctor",),
+    "api.export": ("export",),
     "api.info": ("info",),
+    "api.map": ("map",),
     "api.models": ("evaluate", "load_model", "predict"),
     "api.training": ("distill", "teach", "train", "two_speed", "update"),
+    "api.report": ("report",),
     "api.reproduce": ("reproduce",),
     "augment.chain": ("Chain",),
     "runtime.errors": ("RsfastError",),
@@ -33,14 +43,19 @@ __all__ = [
     "RsfastError",
     "batches",
     "bench",
+    "chips",
     "convert",
     "demo",
     "distill",
+    "doctor",
     "evaluate",
+    "export",
     "info",
     "load_model",
+    "map",
     "open_dataset",
     "predict",
+    "report",
     "reproduce",
     "teach",
     "train",

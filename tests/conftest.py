@@ -20,6 +20,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("RSFAST_HOME", str(tmp_path / "home"))
+    if torch.cuda.is_available():  # so that no test takes a route that another one chose
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "home"
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rsfast.api.training import Data
+from rsfast.api.arguments import Data
 from rsfast.augment.augmenter import scaled
 from rsfast.augment.chain import CHAINS, Chain
 from rsfast.data.dataset import Dataset, open_dataset

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from typing import Any
 
-from rsfast.api.training import Data, model_list
-from rsfast.benchmarks import augment, convert, inference, loader, training
+from rsfast.api.arguments import Data, model_list
+from rsfast.benchmarks import augment, convert, inference, loader, mapping, training
 from rsfast.benchmarks.measure import Row
 from rsfast.data.dataset import open_dataset
 from rsfast.runtime.device import choose_runtime
@@ -32,6 +32,7 @@ def bench(
         "loader": lambda: loader.run(images, runtime.device),
         "train": lambda: training.run(names, images, runtime, full, dataset, distill=False),
         "distill": lambda: training.run(names, images, runtime, full, dataset, distill=True),
+        "map": lambda: mapping.run(names, images, runtime, full),
         "convert": lambda: convert.run(images, runtime.device),
     }
     if suite not in suites:

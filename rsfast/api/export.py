@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rsfast.api.training import Data
+from rsfast.api.arguments import Data
 from rsfast.data.dataset import Dataset, open_dataset
 from rsfast.inference.exporting.checking import check_graph
 from rsfast.inference.exporting.graph import INPUT, build_graph, describe

@@ -5,7 +5,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Unpack
 
-from rsfast.api.training import Data, Models, Options, model_list, sort_options
+from rsfast.api.arguments import Data, Models, model_list
+from rsfast.api.training import Options, sort_options
 from rsfast.benchmarks.inference import TABLE_IMAGES
 from rsfast.data.dataset import open_dataset
 from rsfast.experiments.experiment import Experiment
@@ -15,6 +16,7 @@ from rsfast.recipes.runs import digest
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import home
+from rsfast.runtime.ranks import Ranks
 
 
 def reproduce(
@@ -37,7 +39,8 @@ def reproduce(
     experiment = Experiment(
         chosen, fields, changes, dataset, seeds, [rows] if isinstance(rows, str) else rows, images
     )
-    work = experiment.plan()
+    ranks = Ranks.join(fields["runtime"].device)
+    work = ranks.once(experiment.plan)
     result = {
         "title": chosen.title,
         "notes": experiment.notes(),
@@ -48,9 +51,10 @@ def reproduce(
     _show(result)
     if plan:
         return result
-    result |= {"rows": experiment.run(), "environment": fields["runtime"].describe()}
+    experiment.spread_over(ranks)
+    result |= {"rows": ranks.once(experiment.run), "environment": fields["runtime"].describe()}
     folder = out or home() / "experiments" / f"{chosen.name}-{digest([result['rows'], result['notes']])[:10]}"
-    write_tables(folder, result)
+    ranks.once(write_tables, folder, result)
     return result | {"path": str(folder)}
 
 

@@ -1,12 +1,13 @@
 """Commands that train: `train`, `teach`, `distill`, `two_speed` and `update`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from rsfast.data.dataset import Dataset, open_dataset
+from rsfast.api.arguments import Data, Models, model_list, model_name
+from rsfast.data.dataset import open_dataset
 from rsfast.models.classifier import Protocol
 from rsfast.recipes import single, slt, updating
 from rsfast.recipes import two_speed as schedule
@@ -15,9 +16,6 @@ from rsfast.recipes.recipe import FAST
 from rsfast.recipes.runs import Run
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import choose_runtime
-
-Data = Dataset | str | Path | None
-Models = str | Path | Sequence[str | Path] | None
 
 
 class Options(TypedDict, total=False):
@@ -33,6 +31,7 @@ class Options(TypedDict, total=False):
     seed: int
     loader: str
     pretrained: bool
+    tensorboard: bool
     device: str
     out: Path | str
 
@@ -42,7 +41,7 @@ def train(
 ) -> Run:
     """Train one model."""
     study, changes, out = _prepare(data, options)
-    return single.train(study, changes.apply(recipe), _model(model), out)
+    return single.train(study, changes.apply(recipe), model_name(model), out)
 
 
 def teach(
@@ -65,13 +64,13 @@ def distill(
 ) -> Run:
     """Train the teachers that are lacking, then the student."""
     study, changes, out = _prepare(data, options)
-    return slt.distill(study, changes.apply(recipe), _model(student), model_list(teachers), out)
+    return slt.distill(study, changes.apply(recipe), model_name(student), model_list(teachers), out)
 
 
 def two_speed(data: Data = None, *, slow: str | Path = schedule.SLOW, **options: Unpack[Options]) -> Run:
     """Train HS-CNN and a slow member on growing shares of the data, T1 to T4."""
     study, changes, out = _prepare(data, options)
-    return schedule.two_speed(study, changes, _model(slow), out)
+    return schedule.two_speed(study, changes, model_name(slow), out)
 
 
 def update(model: str | Path, data: Data = None, *, major: bool = False, **options: Unpack[Options]) -> Run:
@@ -82,6 +81,7 @@ def update(model: str | Path, data: Data = None, *, major: bool = False, **optio
 
 def _prepare(data: Data, options: Options) -> tuple[Study, Changes, Path | None]:
     fields, changes, out = sort_options(options)
+    fields["runtime"] = fields["runtime"].with_all_ranks()
     return Study(open_dataset(data), **fields), changes, out
 
 
@@ -98,19 +98,6 @@ def sort_options(options: Options) -> tuple[dict[str, Any], Changes, Path | None
         given["loader_kind"] = given.pop("loader")
     given["runtime"] = choose_runtime(given.pop("device", None))
     return given, changes, out
-
-
-def model_list(models: Models) -> list[str] | None:
-    """Models as a list, or as the command line's "a,b,c"."""
-    if isinstance(models, Path):
-        return [_model(models)]
-    if isinstance(models, str):
-        return [name.strip() for name in models.split(",") if name.strip()]
-    return None if models is None else [_model(name) for name in models]
-
-
-def _model(model: str | Path) -> str:
-    return str(model.absolute()) if isinstance(model, Path) else model
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:

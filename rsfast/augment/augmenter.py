@@ -52,13 +52,13 @@ class Augmenter:
         return images.permute(0, 3, 1, 2)
 
 
-def scaled(raw: RawBatch, scaling: Scaling) -> Tensor:
+def scaled(raw: RawBatch, scaling: Scaling, route: str | None = None) -> Tensor:
     """What an `Augmenter` gives when no gate fires: the input for evaluation and prediction."""
     device = raw.buffer.device
     low, gain = _low_and_gain(scaling, device)
     if len(low) != raw.shape[2]:
         raise ValueError(f"{scaling} does not fit images of shape {raw.shape}.")
-    return _kernels(fastest_route(device)).scale(_dense(raw), low, gain).permute(0, 3, 1, 2)
+    return _kernels(route or fastest_route(device)).scale(_dense(raw), low, gain).permute(0, 3, 1, 2)
 
 
 @cache

@@ -30,7 +30,7 @@ def run_on_threads(work: Callable[[], None], at_most: int) -> None:
         except BaseException as error:  # ctypes would print it and carry on, even Ctrl-C
             errors.append(error)
 
-    if parallel := _openmp_parallel():
+    if parallel := openmp_parallel():
         # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
         parallel(_Callback(guarded), None, threads, 0)
     else:
@@ -41,7 +41,7 @@ def run_on_threads(work: Callable[[], None], at_most: int) -> None:
 
 
 @cache
-def _openmp_parallel() -> Callable[..., None] | None:
+def openmp_parallel() -> Callable[..., None] | None:
     """What `#pragma omp parallel` compiles to, looked up among the libraries that PyTorch loaded."""
     if sys.platform != "linux" or not torch.backends.openmp.is_available():
         return None

@@ -12,6 +12,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "batch": ("batch", str),
     "images_per_second": ("images/s", "{:,.0f}".format),
     "spread": ("spread", "{:.0%}".format),
+    "share_of_model": ("of the model's rate", "{:.0%}".format),
     "table_seconds": ("25,200 images, s", "{:,.1f}".format),
     "paper_seconds": ("paper's GPU, s", "{:.1f}".format),
     "latency_ms": ("batch 1, ms", "{:.1f}".format),

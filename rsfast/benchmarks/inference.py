@@ -4,14 +4,16 @@ import copy
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 from torch._inductor import config as inductor_config
 
 from rsfast.benchmarks.measure import WARM_UP_CALLS, Contender, Row, compare, seconds_for
+from rsfast.benchmarks.peer_engines import engine_peers
 from rsfast.benchmarks.subjects import size_of, subject
+from rsfast.inference.agreement import relative_error
 from rsfast.inference.frozen import batch_size_for, freeze_for_scoring
 from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
@@ -38,6 +40,7 @@ DEFAULT_IMAGES = {"cpu": 160, "cuda": TABLE_IMAGES}
 LATENCY_CALLS = 9
 
 Forward = Callable[[Tensor], Tensor]
+Prepare = Callable[[int], Forward]  # for a batch size
 
 
 def run(models: Sequence[str] | None, images: int | None, runtime: Runtime, full: bool) -> list[Row]:
@@ -75,40 +78,68 @@ def count(models: Sequence[str] | None) -> list[Row]:
 
 
 def _contenders(model: Classifier, runtime: Runtime, images: int, full: bool) -> dict[str, Contender]:
-    batch_size = batch_size_for(model, runtime, images)
-    batch = random_images(model.card, batch_size).to(runtime.device)
-    plain = stock_forward(model, runtime.device, "fp32", torch.contiguous_format)
-    expected = plain(batch)
+    device, on_gpu = runtime.device, runtime.device.type == "cuda"
+    usual = batch_size_for(model, runtime, images)
+    # Each side runs at its best of these. A CPU's engines split a batch into requests by themselves.
+    engine_sizes = [usual // 2 or 1, usual, 2 * usual] if on_gpu else [usual]
+    eager_sizes = engine_sizes if on_gpu else sorted({usual // share or 1 for share in (1, 4, 8)})
+    batch = random_images(model.card, max(engine_sizes)).to(device)
+    expected = stock_forward(model, device, "fp32", torch.contiguous_format)(batch)
+    entry = partial(_entry, batch, expected)
 
-    def contender(forward: Forward, size: int, single: Forward | None = None, **details: object) -> Contender:
-        first_call = seconds_for(partial(forward, batch[:size]))
-        logits = forward(batch[:size]).clone()
-        details |= {
-            "batch": size,
-            "first_call_seconds": first_call,
-            "relative_error": float((logits - expected[:size]).norm() / expected[:size].norm()),
-            "latency_ms": 1000 * _latency(single or forward, batch[:1]),
-        }
-        return Contender(partial(forward, batch[:size]), size, details, warm_up_calls=WARM_UP_CALLS - 2)
+    def stock(precision: Precision, layout: torch.memory_format, compiled: bool = False) -> Prepare:
+        return _for_any_batch(partial(stock_forward, model, device, precision, layout, compiled))
 
     contenders = {}
-    precisions: list[Precision] = ["fp32", "bf16"] if has_bf16(runtime.device) else ["fp32"]
+    precisions: list[Precision] = ["fp32", "bf16"] if has_bf16(device) else ["fp32"]
     for precision in precisions:
-        ours, single = (
-            freeze_for_scoring(model, runtime, size, math.inf, precision) for size in (batch_size, 1)
+        ours = partial(freeze_for_scoring, model, runtime, images=math.inf, precision=precision)
+        contenders["rsfast" if precision == "fp32" else "rsfast bf16"] = entry(ours, engine_sizes, precision)
+    contenders["plain"] = entry(stock("fp32", torch.contiguous_format), [usual], "fp32")
+    for precision in precisions:
+        tuned = contenders[f"tuned {precision}"] = entry(
+            stock(precision, torch.channels_last), eager_sizes, precision
         )
-        name = "rsfast" if precision == "fp32" else "rsfast bf16"
-        contenders[name] = contender(ours, batch_size, single, **ours.route())
-    contenders["plain"] = contender(plain, batch_size, precision="fp32")
-    for precision in precisions:
-        tuned = stock_forward(model, runtime.device, precision, torch.channels_last)
-        size = _best_batch_size(tuned, batch)
-        contenders[f"tuned {precision}"] = contender(tuned, size, precision=precision)
         # Eager PyTorch is no fair peer on a GPU, however long compiling takes.
         if precision == precisions[-1] and (full or runtime.compile):
-            compiled = stock_forward(model, runtime.device, precision, torch.channels_last, compiled=True)
-            contenders[f"tuned {precision}, compiled"] = contender(compiled, size, precision=precision)
+            sizes = engine_sizes if on_gpu else [tuned.images_per_call]
+            contenders[f"tuned {precision}, compiled"] = entry(
+                stock(precision, torch.channels_last, True), sizes, precision
+            )
+        for name, prepare in ({} if on_gpu else engine_peers(model, batch, precision)).items():
+            contenders[f"{name} {precision}"] = entry(_for_any_batch(prepare), engine_sizes, precision)
     return contenders
+
+
+def _for_any_batch(prepare: Callable[[], Forward]) -> Prepare:
+    once = cache(prepare)
+    return lambda _: once()
+
+
+def _entry(
+    batch: Tensor, expected: Tensor, prepare: Prepare, sizes: Sequence[int], precision: Precision
+) -> Contender:
+    """What `prepare` makes, at the fastest of `sizes`. Its first call includes the preparing."""
+    prepare, first_call = cache(prepare), {}
+
+    def call(size: int) -> Tensor:
+        return prepare(size)(batch[:size])
+
+    def typical_seconds(size: int, calls: int) -> float:
+        first_call[size] = seconds_for(partial(call, size))
+        seconds_for(partial(call, size), WARM_UP_CALLS * batch.is_cuda)
+        return statistics.median(seconds_for(partial(call, size)) for _ in range(calls))
+
+    size = max(sizes, key=lambda size: size / typical_seconds(size, 1))
+    details = {
+        "precision": precision,
+        "engine": getattr(prepare(size), "engine", None),
+        "batch": size,
+        "first_call_seconds": first_call[size],
+        "relative_error": relative_error(call(size), expected[:size]),
+        "latency_ms": 1000 * typical_seconds(1, LATENCY_CALLS),
+    }
+    return Contender(partial(prepare(size), batch[:size]), size, details, warm_up_calls=0)
 
 
 def stock_forward(
@@ -134,15 +165,3 @@ def stock_forward(
     module.compile(dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
     # Freezing folds BatchNorm. Dynamo heeds only the global setting, not an option of `compile`.
     return inductor_config.patch(freezing=True)(forward)
-
-
-def _best_batch_size(forward: Forward, batch: Tensor) -> int:
-    def rate(size: int) -> float:
-        return size / min(seconds_for(partial(forward, batch[:size])) for _ in range(2))
-
-    return max({max(1, len(batch) // share) for share in (1, 4, 8)}, key=rate)
-
-
-def _latency(forward: Forward, image: Tensor) -> float:
-    seconds_for(partial(forward, image), WARM_UP_CALLS)
-    return statistics.median(seconds_for(partial(forward, image)) for _ in range(LATENCY_CALLS))

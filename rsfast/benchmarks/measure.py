@@ -38,7 +38,7 @@ def compare(subject: str, contenders: Mapping[str, Contender], images: int) -> l
     """Time about `images` images for each contender, in rounds taken in turn so that drift hits all alike."""
     note(f"Timing {subject}: {', '.join(contenders)}")
     warm_up = {name: seconds_for(each.call, each.warm_up_calls) for name, each in contenders.items()}
-    calls = {name: max(1, round(images / ROUNDS / each.images_per_call)) for name, each in contenders.items()}
+    calls = {name: calls_per_round(images, each.images_per_call) for name, each in contenders.items()}
     rounds = [
         {name: seconds_for(each.call, calls[name]) for name, each in contenders.items()}
         for _ in range(ROUNDS)
@@ -61,6 +61,10 @@ def compare(subject: str, contenders: Mapping[str, Contender], images: int) -> l
             }
         )
     return rows
+
+
+def calls_per_round(images: int, images_per_call: int) -> int:
+    return max(1, round(images / ROUNDS / images_per_call))
 
 
 def _drain_gpu() -> None:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,13 +20,13 @@ from rsfast.runtime.device import Precision
 Forward = Callable[[Tensor], Tensor]
 
 
-def engine_peers(model: Classifier, batch: Tensor, precision: Precision) -> dict[str, Forward]:
-    """Those that are installed and have `precision`: from images like `batch`, any number, to logits."""
-    peers = {}
+def engine_peers(model: Classifier, batch: Tensor, precision: Precision) -> dict[str, Callable[[], Forward]]:
+    """For each that is installed and has `precision`, what prepares it for any number of such images."""
+    peers: dict[str, Callable[[], Forward]] = {}
     if precision == "fp32" and find_spec("onnxruntime"):  # it has no bf16 convolution for x86
-        peers["onnxruntime"] = _onnxruntime(model, batch)
+        peers["onnxruntime"] = partial(_onnxruntime, model, batch)
     if find_spec("openvino"):
-        peers["openvino"] = _openvino(model, batch, precision)
+        peers["openvino"] = partial(_openvino, model, batch, precision)
     return peers
 
 

@@ -51,7 +51,7 @@ def tuned_steps(
     compiled: bool,
 ) -> Iterator[Tensor]:
     """Images in memory, channels_last, fused AdamW, and bf16 wherever it helps."""
-    runtime, device = study.runtime.for_training(student), study.runtime.device
+    runtime, device = study.runtime.for_stock_layers(student), study.runtime.device
     model = student.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if compiled:
         model.compile(dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)

@@ -3,15 +3,25 @@
 import copy
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import chain, count
 from pathlib import Path
 
 from torch import Tensor
 
 from rsfast.augment.chain import CHAINS
-from rsfast.benchmarks.measure import Contender, Row, compare, seconds_for
+from rsfast.benchmarks.measure import (
+    ROUNDS,
+    WARM_UP_CALLS,
+    Contender,
+    Row,
+    calls_per_round,
+    compare,
+    seconds_for,
+)
 from rsfast.benchmarks.peer_training import plain_steps, tuned_steps
 from rsfast.benchmarks.subjects import size_of, subject
 from rsfast.data.conversion import convert_listing
@@ -29,17 +39,18 @@ from rsfast.recipes.recipe import HSCNN, SLT, Recipe
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import Precision, Runtime, has_bf16
 from rsfast.runtime.errors import RsfastError
-from rsfast.training.objectives import Teaching
-from rsfast.training.step import Step
+from rsfast.training.step import Step, Teaching, precision_for
+from rsfast.training.teacher_logits import TeacherLogits
 
 SIDES = {"cpu": (64, 256), "cuda": (256, 64)}  # the second only with --full
 HSCNN_SIDE, CLASSES = 32, 17  # as So2Sat has them
 DEFAULT_STEPS = {"cpu": 20, "cuda": 200}
 BATCHES_IN_DATA = 32
-MOST_SCORED = 2000
+MOST_PIXELS_SCORED = 2000 * 64**2
 
-# Gates for each image, as the peers' libraries draw them.
-SLT_PER_IMAGE = replace(SLT, stage=replace(SLT.stage, chain=CHAINS["uniform"]))
+# Gates for each image, as the peers' libraries draw them. Both recipes are long enough to be compiled.
+SLT_PER_IMAGE = replace(SLT, stage=replace(SLT.stage, chain=CHAINS["uniform"], epochs=10**6))
+HSCNN_WITHOUT_END = replace(HSCNN, stage=replace(HSCNN.stage, epochs=10**6))
 
 
 def run(
@@ -59,13 +70,13 @@ def run(
                 f"This benchmark trains one new network, so it takes a model's name, not '{name}'."
             )
         recipe, sides = (
-            (HSCNN, [HSCNN_SIDE])
+            (HSCNN_WITHOUT_END, [HSCNN_SIDE])
             if name == "hscnn"
             else (SLT_PER_IMAGE, SIDES[runtime.device.type][: 1 + full])
         )
         for side in [data.shape[0]] if data else sides:
             with tempfile.TemporaryDirectory() as scratch:
-                study = Study(data or _generated(Path(scratch), side, recipe), runtime)
+                study = Study(data or generated_dataset(Path(scratch), side, recipe), runtime)
                 steps = DEFAULT_STEPS[runtime.device.type]
                 rows += _compare(
                     study,
@@ -79,7 +90,7 @@ def run(
     return rows
 
 
-def _generated(scratch: Path, side: int, recipe: Recipe) -> Dataset:
+def generated_dataset(scratch: Path, side: int, recipe: Recipe) -> Dataset:
     per_class = math.ceil(BATCHES_IN_DATA * recipe.stage.batch_size / CLASSES)
     return convert_listing(
         list_folders(write_scenes(scratch / "scenes", CLASSES, per_class, side)), scratch / "generated"
@@ -95,26 +106,43 @@ def _compare(
     recipe = replace(recipe, stage=replace(recipe.stage, batch_size=batch_size))
     student, teacher = subject(name, side, classes), subject("teacher", side, classes) if distill else None
     # A trained teacher must pass a check to run in bf16. For these random ones, both sides assume it.
-    teacher_precision: Precision = "bf16" if has_bf16(runtime.device) else "fp32"
-    trainers = {
-        "rsfast": lambda model: _our_steps(study, recipe, model, teacher, teacher_precision),
-        "tuned": lambda model: tuned_steps(study, recipe, model, teacher, teacher_precision, runtime.compile),
-    }
+    lowest: Precision = "bf16" if has_bf16(runtime.device) else "fp32"
+    warm_up_calls = WARM_UP_CALLS if runtime.graphs else 1
+    ours = partial(our_steps, study, recipe)
+    trainers: dict[str, Callable[[Classifier], Iterator[Tensor]]] = {"rsfast": ours}
+    if teacher:
+        feed = study.feed(recipe.stage)
+        frozen = cache(partial(freeze, teacher, runtime, (batch_size, side, side), math.inf, lowest))
+        live, stored = (TeacherLogits(frozen, feed, runtime, folder) for folder in (None, scratch / "logits"))
+        steps = warm_up_calls + 2 + ROUNDS * calls_per_round(images, batch_size)
+        trainers = {
+            "rsfast": partial(ours, teacher=live),
+            "rsfast, stored logits": partial(ours, teacher=stored, stored_steps=steps),
+            "rsfast, no teacher": ours,
+        }
+    tuned = partial(tuned_steps, study, recipe, teacher=teacher, teacher_precision=lowest)
+    trainers["tuned"] = partial(tuned, compiled=runtime.compile)
     if full and not runtime.compile:
-        trainers["tuned, compiled"] = lambda model: tuned_steps(
-            study, recipe, model, teacher, teacher_precision, True
-        )
+        trainers["tuned, compiled"] = partial(tuned, compiled=True)
     # Last, so that what its workers load after its turn slows rsfast's next round and not a peer's.
-    trainers["plain"] = lambda model: plain_steps(study, recipe, model, teacher, scratch / "files")
+    trainers["plain"] = partial(plain_steps, study, recipe, teacher=teacher, folder=scratch / "files")
 
-    precision = runtime.for_training(student).precision + f", teacher {teacher_precision}" * distill
+    precisions = {
+        "rsfast": precision_for(student, runtime),
+        "tuned": runtime.for_stock_layers(student).precision,
+    }
     copies, contenders = {key: copy.deepcopy(student) for key in trainers}, {}
     for key, trainer in trainers.items():
         step = trainer(copies[key]).__next__
-        details = {"batch": batch_size, "precision": "fp32" if key == "plain" else precision}
-        contenders[key] = Contender(step, batch_size, details | {"first_call_seconds": seconds_for(step)})
+        details = {
+            "batch": batch_size,
+            "precision": precisions.get(key.partition(",")[0], "fp32"),
+            "teacher_precision": teacher and ("fp32" if key == "plain" else lowest),
+            "first_call_seconds": seconds_for(step),
+        }
+        contenders[key] = Contender(step, batch_size, details, warm_up_calls)
     rows, size = compare(f"{name}, {side} px", contenders, images), size_of(student)
-    scored = study.split.test[:: math.ceil(len(study.split.test) / MOST_SCORED)]
+    scored = study.split.test[:: math.ceil(len(study.split.test) * side**2 / MOST_PIXELS_SCORED)]
     for row, key in zip(rows, trainers, strict=True):
         row |= size | {"data": study.data.name, "loss": float(contenders[key].call())}
         student.load_state_dict(copies[key].state_dict())
@@ -122,18 +150,17 @@ def _compare(
     return rows
 
 
-def _our_steps(
+def our_steps(
     study: Study,
     recipe: Recipe,
     student: Classifier,
-    teacher: Classifier | None,
-    teacher_precision: Precision,
+    teacher: TeacherLogits | None = None,
+    stored_steps: int = 0,
 ) -> Iterator[Tensor]:
-    stage, teaching = recipe.stage, None
-    if teacher:
-        frozen = freeze(
-            teacher, study.runtime, (stage.batch_size, *teacher.card.size), math.inf, teacher_precision
-        )
-        teaching = Teaching(frozen, recipe.distillation)
-    step = Step(student.networks[0], study.feed(stage), stage, study.runtime, teaching)
+    """Before the first, the teacher stores its logits for `stored_steps`."""
+    feed = study.feed(recipe.stage)
+    for epoch in range(math.ceil(stored_steps / feed.steps)):
+        deque(teacher.with_draws(epoch) if teacher else (), maxlen=0)
+    teaching = Teaching(teacher, recipe.distillation) if teacher else None
+    step = Step(student.networks[0], feed, recipe.stage, study.runtime, teaching)
     yield from chain.from_iterable(map(step.epoch, count()))

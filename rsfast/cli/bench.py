@@ -11,7 +11,9 @@ from rsfast.cli.output import JsonFlag, print_json, print_table
 
 
 def bench(
-    suite: Annotated[str, Argument(help="inference, flops, augment, loader, train, distill or convert.")],
+    suite: Annotated[
+        str, Argument(help="inference, flops, augment, loader, train, distill, map or convert.")
+    ],
     models: Annotated[
         str | None, Option(metavar="M,..", help="Models; teacher and heavy are the ensembles.")
     ] = None,

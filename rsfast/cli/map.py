@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import rsfast
 from rsfast.cli.models import ModelArgument
-from rsfast.cli.options import DeviceOption, given
+from rsfast.cli.options import DeviceOption, TtaFlag, given
 from rsfast.cli.output import JsonFlag, per_cent, print_json, print_table
 
 
@@ -21,7 +21,7 @@ def map(
     min_data: Annotated[
         float | None, Option(help="The share of a cell that must have data; by default any will do.")
     ] = None,
-    tta: Annotated[bool, Option("--tta", help="Average over flips and turns: 8 times the work.")] = False,
+    tta: TtaFlag = False,
     geojson: Annotated[Path | None, Option(help="Also write the map as polygons to this file.")] = None,
     device: DeviceOption = None,
     as_json: JsonFlag = False,

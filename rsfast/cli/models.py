@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import rsfast
-from rsfast.cli.options import DeviceOption, LoaderOption, given
+from rsfast.cli.options import DeviceOption, LoaderOption, PrecisionOption, TtaFlag, given
 from rsfast.cli.output import JsonFlag, per_cent, print_json, print_scores, print_table
 
 if TYPE_CHECKING:
@@ -18,12 +18,13 @@ ModelArgument = Annotated[Path, Argument(help="A model file, or the run folder t
 def evaluate(
     model: ModelArgument,
     data: Annotated[str | None, Option(help="A converted dataset; by default the model's own.")] = None,
+    tta: TtaFlag = False,
     loader: LoaderOption = None,
     device: DeviceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a model on images that it has not seen."""
-    result = rsfast.evaluate(model, data, **given(loader=loader, device=device))
+    result = rsfast.evaluate(model, data, tta=tta, **given(loader=loader, device=device))
     if as_json:
         print_json(result)
         return
@@ -41,6 +42,8 @@ def predict(
     paths: Annotated[list[Path], Argument(help="Images, folders or archives.")],
     out: Annotated[Path | None, Option(help="Write the predictions to this CSV file.")] = None,
     top: Annotated[int | None, Option(help="How many of the likeliest classes to give.")] = None,
+    tta: TtaFlag = False,
+    precision: PrecisionOption = None,
     device: DeviceOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -48,7 +51,9 @@ def predict(
     from rsfast.inference.predictor import UnreadableImagesError
 
     try:
-        predictions = rsfast.predict(model, paths, **given(out=out, top=top, device=device))
+        predictions = rsfast.predict(
+            model, paths, tta=tta, **given(out=out, top=top, precision=precision, device=device)
+        )
     except UnreadableImagesError as error:
         _print_predictions(error.predictions, out, as_json)
         raise

@@ -13,6 +13,10 @@ from rsfast.runtime.errors import RsfastError
 DataOption = Annotated[str | None, Option(help="A converted dataset; may be left out if there is only one.")]
 DeviceOption = Annotated[str | None, Option(help="cpu, cuda or cuda:N; by default a GPU if there is one.")]
 LoaderOption = Annotated[str | None, Option(help="native, ffcv or dali.")]
+TtaFlag = Annotated[bool, Option("--tta", help="Average over flips and quarter turns, for 8 times the work.")]
+PrecisionOption = Annotated[
+    str | None, Option(help="fp32, or bf16 for long jobs on hardware that has it. The labels stay fp32's.")
+]
 
 _TRAINING_OPTIONS = {
     "data": DataOption,
@@ -31,6 +35,7 @@ _TRAINING_OPTIONS = {
     "pretrained": Annotated[
         bool | None, Option("--pretrained/--no-pretrained", help="Start from ImageNet weights.")
     ],
+    "tensorboard": Annotated[bool | None, Option("--tensorboard", help="Log the curves for TensorBoard.")],
     "set": Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Change any field of the recipe.")],
 }
 

@@ -8,6 +8,7 @@ import rsfast
 from rsfast.cli.options import given, with_training_options
 from rsfast.cli.output import JsonFlag, print_json, print_table
 from rsfast.experiments.tables import grid
+from rsfast.runtime.console import console
 
 
 @with_training_options
@@ -29,6 +30,8 @@ def reproduce(
     result = rsfast.reproduce(
         pipeline, plan=plan, **given(seeds=seeds, rows=row, models=models, images=images), **options
     )
+    if console.quiet:  # under torchrun, on all ranks but one
+        return
     if as_json:
         print_json(result)
     elif not plan:

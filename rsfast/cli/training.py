@@ -8,6 +8,7 @@ from typer import Argument, Option
 import rsfast
 from rsfast.cli.options import DeviceOption, given, with_training_options
 from rsfast.cli.output import JsonFlag, print_json, print_scores
+from rsfast.runtime.console import console
 
 if TYPE_CHECKING:
     from rsfast.recipes.runs import Run
@@ -77,6 +78,8 @@ def demo(device: DeviceOption = None, as_json: JsonFlag = False) -> None:
 
 
 def print_run(run: "Run", as_json: bool) -> None:
+    if console.quiet:  # under torchrun, on all ranks but one
+        return
     summary = run.summary()
     if as_json:
         print_json(summary)

@@ -34,14 +34,14 @@ class Layout:
         """The HWC array to store. It is `image.pixels` itself when nothing needs to change."""
         pixels = image.pixels
         if not image.bands == self.bands == self.source_bands:
-            pixels = pixels[..., self._band_positions(image)]
+            pixels = pixels[..., self.band_positions(image)]
         if pixels.dtype != self.dtype:
             pixels = self._cast(pixels)
         if pixels.shape[:2] != self.size:
             pixels = resize(pixels, self.size, image.nodata)
         return np.ascontiguousarray(pixels)
 
-    def _band_positions(self, image: Decoded) -> list[int]:
+    def band_positions(self, image: Decoded) -> list[int]:
         found, wanted = ([band_key(band) for band in each] for each in (image.bands, self.bands))
         opaque = [band for band in found if band != ALPHA]
         if all(band in found and not band.isdigit() for band in wanted):

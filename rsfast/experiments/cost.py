@@ -19,9 +19,8 @@ MOST_TIMED_IMAGES = 64
 
 
 def plan(trainings: Iterable[Training]) -> list[dict[str, Any]]:
-    """A row for each distinct training, in the order that they run."""
     rows = []
-    for training in {each.key(): each for each in trainings}.values():
+    for training in trainings:
         study, finished = training.study, training.is_finished()
         stages = study.stages(training.recipe)
         rows.append(
@@ -41,7 +40,7 @@ def plan(trainings: Iterable[Training]) -> list[dict[str, Any]]:
 
 def _seconds(training: Training) -> float:
     study, recipe = training.study, training.recipe
-    side = max(round((study.data.shape[0] * study.data.shape[1]) ** 0.5), recipe.least_side)
+    side = recipe.input_side(round((study.data.shape[0] * study.data.shape[1]) ** 0.5), study.pretrained)
     own, *teachers = (
         seconds_per_image(name, side, study.runtime) for name in (training.model, *training.teachers)
     )

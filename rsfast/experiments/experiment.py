@@ -11,13 +11,14 @@ from rsfast.benchmarks import inference
 from rsfast.data.catalogue import CATALOGUE
 from rsfast.data.dataset import Dataset, list_datasets, open_dataset
 from rsfast.experiments.cost import plan, seconds_per_image
-from rsfast.experiments.jobs import Job
+from rsfast.experiments.jobs import Ensemble, Job, Training
 from rsfast.experiments.pipeline import Column, Pipeline, Row
 from rsfast.recipes.changes import Changes
 from rsfast.recipes.runs import digest
 from rsfast.recipes.study import Study
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import home, read_json, write_json
+from rsfast.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,7 @@ class Experiment:
         return range(first, first + (self.seeds or self.pipeline.seeds))
 
     def plan(self) -> dict[str, Any]:
-        trained = [row for row in self.rows if row.command != "bench"]
-        jobs = (
-            self._job(row, column, seed)
-            for column in self.columns
-            for seed in self.seed_list
-            for row in trained
-        )
-        trainings = plan(training for job in jobs for training in job.trainings())
+        trainings = plan(self._trainings())
         untimed = [
             row
             for row in self.rows
@@ -87,6 +81,24 @@ class Experiment:
             "timings": len(untimed),
             "seconds": timing + sum(each["seconds"] for each in trainings),
         }
+
+    def spread_over(self, ranks: Ranks) -> None:
+        """Each rank does its share of the runs that are lacking, alone. `run` then finds them finished."""
+        if ranks.count == 1:
+            return
+        trainings = self._trainings()
+        students = [each for each in trainings if each.teacher]
+        ensembles = {each.teacher.order.folder: each.teacher for each in students if each.teacher}
+        waves: list[Sequence[Training | Ensemble]] = [
+            [each for each in trainings if not each.teacher],
+            list(ensembles.values()),
+            students,
+        ]
+        for wave in waves:
+            for number in ranks.once(_unfinished, wave)[ranks.own :: ranks.count]:
+                wave[number].run()
+                wave[number].study.close()
+            ranks.collect(None)  # the next wave needs all of this one
 
     def run(self) -> list[dict[str, Any]]:
         figures: dict[tuple[str, str], list[float]] = {}
@@ -136,6 +148,14 @@ class Experiment:
             notes.append(f"This does not compare with the paper, because of {', '.join(reasons)}.")
         return notes
 
+    def _trainings(self) -> list[Training]:
+        """Each once, though several rows may rest on it, in the order that they run."""
+        rows = [row for row in self.rows if row.command != "bench"]
+        jobs = (
+            self._job(row, column, seed) for column in self.columns for seed in self.seed_list for row in rows
+        )
+        return list({each.key(): each for job in jobs for each in job.trainings()}.values())
+
     def _dataset(self, column: Column) -> Dataset:
         return self.data or open_dataset(column.data)
 
@@ -179,6 +199,10 @@ class Experiment:
             "figures": figures,
             "paper": paper,
         }
+
+
+def _unfinished(runs: Sequence[Training | Ensemble]) -> list[int]:
+    return [number for number, each in enumerate(runs) if not each.is_finished()]
 
 
 def _is_whole(data: Dataset) -> bool:

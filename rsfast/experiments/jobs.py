@@ -13,23 +13,47 @@ from rsfast.runtime.errors import RsfastError
 
 
 @dataclass(frozen=True)
+class Ensemble:
+    study: Study
+    recipe: Recipe
+    members: tuple[str, ...]
+
+    @property
+    def order(self) -> Order:
+        return slt.teaching_order(self.study, self.recipe, self.members)
+
+    def is_finished(self) -> bool:
+        return bool(self.order.finished())
+
+    def run(self) -> Run:
+        return slt.teach(self.study, self.recipe, self.members)
+
+
+@dataclass(frozen=True)
 class Training:
     study: Study
     recipe: Recipe
     model: str
-    teacher: Order | None = None
-    teachers: tuple[str, ...] = ()
+    teacher: Ensemble | None = None
+
+    @property
+    def teachers(self) -> tuple[str, ...]:
+        return self.teacher.members if self.teacher else ()
 
     def key(self) -> str:
-        """The same for trainings that are one run, so that rows which share it count it once."""
+        """The same for trainings that are one run."""
         alone = single.training_order(self.study, self.recipe, self.model).settings
-        return digest([alone, self.teacher and [self.teacher.settings, vars(self.recipe.distillation)]])
+        return digest([alone, self.teacher and [self.teacher.order.settings, vars(self.recipe.distillation)]])
 
     def is_finished(self) -> bool:
-        teacher = self.teacher.finished() if self.teacher else None
+        teacher = self.teacher.order.finished() if self.teacher else None
         if self.teacher and not teacher:
             return False
         return bool(single.training_order(self.study, self.recipe, self.model, teacher=teacher).finished())
+
+    def run(self) -> Run:
+        teacher = self.teacher.run() if self.teacher else None
+        return single.train(self.study, self.recipe, self.model, teacher=teacher)
 
 
 @dataclass(frozen=True)
@@ -49,16 +73,11 @@ class Job:
             ]
         if row.command in ("train", "member"):
             return [Training(study, self._recipe(), row.model)]
-        names, shared = slt.member_names(row.teachers.split(",")), self._teachers_recipe()
-        members = [Training(study, shared.for_teachers(), name) for name in names]
+        ensemble = self._ensemble()
+        members = [Training(study, ensemble.recipe.for_teachers(), name) for name in ensemble.members]
         if row.command == "teach":
             return members
-        return [
-            *members,
-            Training(
-                study, self._recipe(), row.model, slt.teaching_order(study, shared, names), tuple(names)
-            ),
-        ]
+        return [*members, Training(study, self._recipe(), row.model, ensemble)]
 
     def figure(self) -> float:
         """Run what is lacking, and return the row's score."""
@@ -75,14 +94,7 @@ class Job:
         row, study = self.row, self.study
         if row.command == "two-speed":
             return two_speed.two_speed(study, self._own_changes(), row.model or two_speed.SLOW)
-        if row.command in ("train", "member"):
-            return single.train(study, self._recipe(), row.model)
-        teacher = slt.teach(study, self._teachers_recipe(), row.teachers.split(","))
-        return (
-            teacher
-            if row.command == "teach"
-            else single.train(study, self._recipe(), row.model, teacher=teacher)
-        )
+        return self._ensemble().run() if row.command == "teach" else self.trainings()[-1].run()
 
     def _own_changes(self) -> Changes:
         return replace(self.changes, set=self.changes.set | self.row.set)
@@ -91,5 +103,7 @@ class Job:
         recipe = self._own_changes().apply(self.row.recipe)
         return recipe.for_teachers() if self.row.command == "member" else recipe
 
-    def _teachers_recipe(self) -> Recipe:
-        return (self._own_changes() if self.row.command == "teach" else self.changes).apply(self.row.recipe)
+    def _ensemble(self) -> Ensemble:
+        changes = self._own_changes() if self.row.command == "teach" else self.changes
+        members = slt.member_names(self.row.teachers.split(","))
+        return Ensemble(self.study, changes.apply(self.row.recipe), tuple(members))

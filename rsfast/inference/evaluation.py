@@ -1,6 +1,7 @@
 """Running a model over images of a dataset."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,12 +12,15 @@ from rsfast.data.dataset import Dataset
 from rsfast.data.loaders import Loader
 from rsfast.data.order import evaluation_order
 from rsfast.data.scaling import Scaling
-from rsfast.inference.frozen import batch_size_for, freeze_for_scoring
+from rsfast.inference.frozen import batch_size_for
 from rsfast.inference.metrics import Evaluation, score
+from rsfast.inference.precision import Scoring
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError
+
+Forward = Callable[[Tensor], Tensor]
 
 
 def plain_batches(loader: Loader, indices: np.ndarray, scaling: Scaling, batch_size: int) -> Iterator[Tensor]:
@@ -24,23 +28,43 @@ def plain_batches(loader: Loader, indices: np.ndarray, scaling: Scaling, batch_s
     return (scaled(raw, scaling) for raw in loader.batches(evaluation_order(indices, batch_size)))
 
 
+def frozen_logits(
+    model: Classifier, loader: Loader, indices: np.ndarray, runtime: Runtime, tta: bool = False
+) -> Tensor:
+    return _logits(partial(Scoring("bf16", tta).freeze, model, runtime), model, loader, indices, runtime)
+
+
+def live_logits(model: Classifier, loader: Loader, indices: np.ndarray, runtime: Runtime) -> Tensor:
+    """Through a model that is still learning: freezing it anew would take longer than it saves."""
+    with runtime.for_stock_layers(model).autocast():
+        return _logits(lambda *_: model.eval(), model, loader, indices, runtime)
+
+
 @torch.no_grad()
-def logits_of(forward: Callable[[Tensor], Tensor], batches: Iterator[Tensor], images: int) -> Tensor:
+def _logits(
+    prepare: Callable[[int, int], Forward],
+    model: Classifier,
+    loader: Loader,
+    indices: np.ndarray,
+    runtime: Runtime,
+) -> Tensor:
+    """Each image is scored by one rank, and all ranks receive all the logits."""
+    own = np.array_split(indices, runtime.ranks.count)[runtime.ranks.own]
     logits = []
-    with progress("Scoring", images) as advance:
-        for batch in batches:
-            logits.append(forward(batch))
-            advance(len(batch))
-    return torch.cat(logits)[:images].cpu()
+    if len(own):
+        batch_size = batch_size_for(model, runtime, len(own))
+        forward = prepare(batch_size, len(own))
+        with progress("Scoring", len(own)) as advance:
+            for batch in plain_batches(loader, own, model.card.scaling, batch_size):
+                logits.append(forward(batch))
+                advance(len(batch))
+        logits = [torch.cat(logits)[: len(own)].cpu()]
+    return torch.cat([each for of_rank in runtime.ranks.collect(logits) for each in of_rank])
 
 
-def frozen_logits(model: Classifier, loader: Loader, indices: np.ndarray, runtime: Runtime) -> Tensor:
-    batch_size = batch_size_for(model, runtime, len(indices))
-    frozen = freeze_for_scoring(model, runtime, batch_size, len(indices))
-    return logits_of(frozen, plain_batches(loader, indices, model.card.scaling, batch_size), len(indices))
-
-
-def evaluate_unseen(model: Classifier, data: Dataset, loader: Loader, runtime: Runtime) -> Evaluation:
+def evaluate_unseen(
+    model: Classifier, data: Dataset, loader: Loader, runtime: Runtime, tta: bool = False
+) -> Evaluation:
     """Score `model` on the images of `data` that it neither trained nor validated on."""
     card = model.card
     card.check_input(data)
@@ -54,8 +78,6 @@ def evaluate_unseen(model: Classifier, data: Dataset, loader: Loader, runtime: R
         raise RsfastError(f"The model has seen every image of '{data.name}'. Score it on other data.")
     if seen.any():
         note(f"Leaving out {seen.sum():,} images that the model trained or validated on.")
-    # A given split may leave images unused, such as kin of the training images. They are no test set.
-    own_test = np.isin(data.hashes, card.tested) if data.content_hash == card.dataset_hash else True
-    unseen = np.flatnonzero(~seen & own_test)
+    unseen = np.flatnonzero(card.held_out(data))
     labels = np.array([card.classes.index(name) for name in data.classes])[data.labels[unseen]]
-    return score(frozen_logits(model, loader, unseen, runtime), labels, card.classes)
+    return score(frozen_logits(model, loader, unseen, runtime, tta), labels, card.classes)

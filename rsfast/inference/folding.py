@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from rsfast.inference.probes import same_logits
+from rsfast.inference.agreement import same_logits
 
 
 @torch.no_grad()

@@ -1,25 +1,25 @@
 """The one route for models that no longer learn: teachers, evaluation, prediction and benchmarks."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
+from rsfast.inference.agreement import same_logits
 from rsfast.inference.folding import fold_batch_norms
 from rsfast.inference.openvino_engine import OpenVinoEngine
-from rsfast.inference.probes import random_images, same_logits
+from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note
-from rsfast.runtime.device import DTYPES, Precision, Runtime, has_bf16
+from rsfast.runtime.device import DTYPES, Precision, Runtime, memory_errors_explained
 from rsfast.runtime.graphs import Replayed
 
 # Less work does not repay preparing an engine. The GPU's bound is an estimate, not a measurement.
 PIXELS_WORTH_AN_ENGINE = {"cpu": 200 * 256**2, "cuda": 200_000 * 256**2}
 PIXELS_PER_BATCH = {"cpu": 16 * 256**2, "cuda": 128 * 256**2}
-LEAST_AGREEMENT = 0.995
 
 BatchShape = tuple[int, int, int]  # images, height, width
 
@@ -34,7 +34,8 @@ class Frozen:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        return self.forward(images.contiguous(memory_format=torch.channels_last))
+        with memory_errors_explained():
+            return self.forward(images.contiguous(memory_format=torch.channels_last))
 
     def route(self) -> dict[str, str]:
         return {"engine": self.engine, "precision": self.precision}
@@ -58,38 +59,26 @@ def freeze(
 
     dtype = DTYPES[precision]
     folded.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def forward(images: Tensor) -> Tensor:
-        return folded(images.to(dtype))
-
     if worth_an_engine and runtime.compile:
-        return Frozen(torch.compile(forward, dynamic=False), "inductor", precision)
-    return Frozen(forward, "pytorch", precision)
+        from rsfast.inference.fused import fastest_on_gpu  # it needs Triton
+
+        forward, name, _ = fastest_on_gpu(
+            folded, random_images(model.card, shape[0], shape[1:]), may_compile=True
+        )
+        return Frozen(forward, name, precision)
+    return Frozen(lambda images: folded(images.to(dtype)), "pytorch", precision)
 
 
 def freeze_for_scoring(
     model: Classifier, runtime: Runtime, batch_size: int, images: float, precision: Precision = "fp32"
 ) -> Frozen:
-    """With a CUDA graph of its own. A teacher goes without, being part of the training step's graph."""
+    """With a CUDA graph of its own. A teacher's is made elsewhere, with the augmentation inside it."""
     frozen = freeze(model, runtime, (batch_size, *model.card.size), images, precision)
     if not runtime.graphs:
         return frozen
     graph = Replayed(frozen.forward)
     # A fresh view each time, so that the graph never adopts a caller's tensor as its own input.
     return Frozen(lambda batch: graph(batch.detach()).clone(), f"{frozen.engine}+graph", precision)
-
-
-def freeze_at_least_precision(
-    model: Classifier, runtime: Runtime, shape: BatchShape, images: float, samples: Iterable[Tensor]
-) -> Frozen:
-    """In bf16 if the hardware has it and the labels stay fp32's on `samples`, which are real batches."""
-    if has_bf16(runtime.device):
-        exact = freeze(model, runtime, shape, images=0)
-        quick = freeze(model, runtime, shape, images, "bf16")
-        agreed = torch.cat([quick(batch).argmax(1) == exact(batch).argmax(1) for batch in samples])
-        if agreed.float().mean() >= LEAST_AGREEMENT:
-            return quick
-    return freeze(model, runtime, shape, images)
 
 
 def is_large_job(model: Classifier, runtime: Runtime, images: float) -> bool:

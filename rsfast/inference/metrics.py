@@ -1,7 +1,7 @@
 """Scores, all derived from the confusion matrix."""
 
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import TypedDict, cast
 
 import numpy as np
 import torch
@@ -38,28 +38,31 @@ def score(logits: Tensor, labels: np.ndarray, classes: Sequence[str]) -> Evaluat
     confusion = np.bincount(labels * count + logits.argmax(1).numpy(), minlength=count**2).reshape(
         count, count
     )
-    right, actual, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
-    precision = right / predicted.clip(min=1)
-    recall = right / actual.clip(min=1)
-    f1 = 2 * right / (actual + predicted).clip(min=1)
-    occurs = actual + predicted > 0
-    oa = right.sum() / len(labels)
-    by_chance = (actual / len(labels)) @ (predicted / len(labels))
-    test = Scores(
-        oa=float(oa),
-        kappa=float((oa - by_chance) / (1 - by_chance)) if by_chance < 1 else 0.0,
-        precision=float(precision[occurs].mean()),
-        recall=float(recall[occurs].mean()),
-        f1=float(f1[occurs].mean()),
-        samples=len(labels),
-    )
+    totals = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
+    by_class = _class_scores(*totals)
+    test = {name: float(value) for name, value in overall_scores(*totals).items()} | {"samples": len(labels)}
     per_class = {
-        name: ClassScores(
-            precision=float(precision[i]), recall=float(recall[i]), f1=float(f1[i]), samples=int(actual[i])
-        )
+        name: {key: float(values[i]) for key, values in by_class.items()} | {"samples": int(totals[1][i])}
         for i, name in enumerate(classes)
     }
-    return Evaluation(test=test, per_class=per_class, confusion=confusion.tolist())
+    return cast(Evaluation, {"test": test, "per_class": per_class, "confusion": confusion.tolist()})
+
+
+def overall_scores(right: np.ndarray, actual: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:
+    """From counts with the classes along their last axis. Any axes before it hold separate test sets."""
+    samples, occurring = actual.sum(-1), (actual + predicted > 0).sum(-1)
+    oa, by_chance = right.sum(-1) / samples, (actual * predicted).sum(-1) / samples**2
+    kappa = (oa - by_chance) / np.where(by_chance < 1, 1 - by_chance, 1)
+    by_class = _class_scores(right, actual, predicted)
+    return {"oa": oa, "kappa": kappa} | {name: each.sum(-1) / occurring for name, each in by_class.items()}
+
+
+def _class_scores(right: np.ndarray, actual: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:
+    return {
+        "precision": right / predicted.clip(min=1),
+        "recall": right / actual.clip(min=1),
+        "f1": 2 * right / (actual + predicted).clip(min=1),
+    }
 
 
 def accuracy(logits: Tensor, labels: np.ndarray) -> float:

@@ -1,26 +1,36 @@
 """Predictions as a CSV file that is safe to open in a spreadsheet."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rsfast.inference.predictor import Prediction
-from rsfast.runtime.files import as_text_cell, atomic
+from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import as_text_cell
 
 
-def write_predictions(path: Path, predictions: Sequence[Prediction]) -> None:
-    ranks = len(predictions[0].get("top", [None]))
-    suffixes = ["", *(f"_{rank}" for rank in range(2, ranks + 1))]
-    with (
-        atomic(path) as scratch,
-        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
-    ):
+def written_to(path: Path, results: Iterable[Prediction | RsfastError]) -> Iterator[Prediction | RsfastError]:
+    """Pass `results` on, writing each at once to NAME.partial.csv, which becomes `path` at the end."""
+    partial, rows = path.with_suffix(f".partial{path.suffix}"), 0
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with partial.open("w", buffering=1, newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)
-        writer.writerow(
-            ["path", *(column + suffix for suffix in suffixes for column in ("label", "confidence"))]
-        )
-        for each in predictions:
-            row = [as_text_cell(each["path"])]
-            for guess in each.get("top", [each]):
-                row += [as_text_cell(guess["label"]), f"{guess['confidence']:.6f}"]
-            writer.writerow(row)
+        for each in results:
+            if not isinstance(each, RsfastError):
+                cells = _cells(each)
+                writer.writerows([cells.values()] if rows else [cells.keys(), cells.values()])
+                rows += 1
+            yield each
+    if rows:
+        partial.replace(path)
+    else:
+        partial.unlink()
+
+
+def _cells(prediction: Prediction) -> dict[str, str]:
+    cells = {"path": as_text_cell(prediction["path"])}
+    for rank, guess in enumerate(prediction.get("top", [prediction]), start=1):
+        suffix = f"_{rank}" if rank > 1 else ""
+        cells[f"label{suffix}"] = as_text_cell(guess["label"])
+        cells[f"confidence{suffix}"] = f"{guess['confidence']:.6f}"
+    return cells

@@ -1,7 +1,7 @@
 """Labels for image files."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -14,13 +14,15 @@ from rsfast.augment.augmenter import scaled
 from rsfast.data.images import ImageFile, find_images, read_images
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import check_scaling
-from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring, is_large_job
+from rsfast.inference.frozen import Frozen, batch_size_for, is_large_job
+from rsfast.inference.precision import Scoring
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import progress
-from rsfast.runtime.device import Runtime
+from rsfast.runtime.device import Precision, Runtime
 from rsfast.runtime.errors import RsfastError
 
 StrPath = str | os.PathLike[str]
+Paths = StrPath | Sequence[StrPath]
 
 
 class Guess(TypedDict):
@@ -49,44 +51,48 @@ class Predictor:
         self.module = module
         self.classes = module.card.classes
         self._runtime = runtime
-        self._frozen: dict[bool, Frozen] = {}
+        self._frozen: dict[tuple[bool, Scoring], Frozen] = {}
 
-    def predict(self, paths: StrPath | Sequence[StrPath], top: int = 1) -> list[Prediction]:
+    def predict(
+        self, paths: Paths, top: int = 1, *, tta: bool = False, precision: Precision = "fp32"
+    ) -> list[Prediction]:
         """One prediction for each image in `paths`, which are files, folders or archives."""
+        return gathered(self.stream(paths, top, tta=tta, precision=precision))
+
+    def stream(
+        self, paths: Paths, top: int = 1, *, tta: bool = False, precision: Precision = "fp32"
+    ) -> Iterator[Prediction | RsfastError]:
+        """Each image's prediction as soon as it is made, or else the error that names the file."""
         if top < 1:
             raise RsfastError(f"--top must be 1 or more, not {top}.")
-        files = find_images(
-            [Path(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-        )
-        batch_size = batch_size_for(self.module, self._runtime, len(files))
-        frozen, fixed_batch = self._route(batch_size, len(files))
-        errors: list[RsfastError] = []
-        predictions: list[Prediction] = []
-        readable = self._read(files, errors)
-        with progress("Predicting", len(files)) as advance:
-            while batch := list(islice(readable, batch_size)):
-                names, images = zip(*batch, strict=True)
-                padding = images[-1:] * (batch_size - len(images)) if fixed_batch else ()
-                padded = torch.from_numpy(np.stack(images + padding))
-                inputs = scaled(RawBatch.of(padded.to(self._runtime.device)), self.module.card.scaling)
-                probabilities = frozen(inputs).softmax(1).cpu()
-                predictions += [self._prediction(name, probabilities[i], top) for i, name in enumerate(names)]
-                advance(len(batch))
-        if errors:
-            raise UnreadableImagesError(errors, predictions)
-        return predictions
+        files = find_images(list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths)))
+        return self._stream(files, top, Scoring(precision, tta))
 
-    def _route(self, batch_size: int, images: int) -> tuple[Frozen, bool]:
-        """One form for small jobs, which takes any batch, and one for large jobs, with full batches."""
+    def _stream(
+        self, files: list[ImageFile], top: int, scoring: Scoring
+    ) -> Iterator[Prediction | RsfastError]:
         model, runtime = self.module, self._runtime
-        large = is_large_job(model, runtime, images)
-        if large not in self._frozen:
-            self._frozen[large] = freeze_for_scoring(
-                model, replace(runtime, graphs=runtime.graphs and large), batch_size, images
+        batch_size = batch_size_for(model, runtime, len(files))
+        # A large job has an engine and full batches. A small one takes any batch, and waits for no compiler.
+        large = is_large_job(model, runtime, len(files) * scoring.views)
+        if (large, scoring) not in self._frozen:
+            graphs = runtime.graphs and large
+            self._frozen[large, scoring] = scoring.freeze(
+                model, replace(runtime, graphs=graphs), batch_size, len(files)
             )
-        return self._frozen[large], large
+        frozen, results = self._frozen[large, scoring], self._read(files)
+        with progress("Predicting", len(files)) as advance:
+            while batch := list(islice(results, batch_size)):
+                yield from (each for each in batch if isinstance(each, RsfastError))
+                if readable := [each for each in batch if not isinstance(each, RsfastError)]:
+                    names, images = zip(*readable, strict=True)
+                    padding = images[-1:] * (batch_size - len(images)) * large
+                    raw = RawBatch.of(torch.from_numpy(np.stack(images + padding)).to(runtime.device))
+                    inputs = scaled(raw, model.card.scaling, None if large else "reference")
+                    yield from self._predictions(names, frozen(inputs), top)
+                advance(len(batch))
 
-    def _read(self, files: list[ImageFile], errors: list[RsfastError]) -> Iterator[tuple[str, np.ndarray]]:
+    def _read(self, files: list[ImageFile]) -> Iterator[tuple[str, np.ndarray] | RsfastError]:
         card = self.module.card
         images = read_images(files, card.size, card.bands, card.dtype, card.source_bands)
         for file, image in zip(files, images, strict=True):
@@ -95,17 +101,31 @@ class Predictor:
                     raise image
                 check_scaling(card.scaling, image, file.name)
             except RsfastError as error:
-                errors.append(error)
+                yield error
             else:
                 yield file.name, image
 
-    def _prediction(self, path: str, probabilities: torch.Tensor, top: int) -> Prediction:
-        confidences, labels = probabilities.topk(min(top, len(self.classes)))
-        guesses = [
-            Guess(label=self.classes[label], confidence=confidence)
-            for label, confidence in zip(labels.tolist(), confidences.tolist(), strict=True)
-        ]
-        prediction = Prediction(path=path, **guesses[0])
-        if top > 1:
-            prediction["top"] = guesses
-        return prediction
+    def _predictions(self, paths: Sequence[str], logits: torch.Tensor, top: int) -> Iterator[Prediction]:
+        likeliest = logits[: len(paths)].softmax(1).topk(min(top, len(self.classes)))
+        for path, confidences, labels in zip(paths, *(each.tolist() for each in likeliest), strict=True):
+            guesses = [
+                Guess(label=self.classes[label], confidence=confidence)
+                for label, confidence in zip(labels, confidences, strict=True)
+            ]
+            prediction = Prediction(path=path, **guesses[0])
+            if top > 1:
+                prediction["top"] = guesses
+            yield prediction
+
+
+def gathered(results: Iterable[Prediction | RsfastError]) -> list[Prediction]:
+    predictions: list[Prediction] = []
+    errors: list[RsfastError] = []
+    for each in results:
+        if isinstance(each, RsfastError):
+            errors.append(each)
+        else:
+            predictions.append(each)
+    if errors:
+        raise UnreadableImagesError(errors, predictions)
+    return predictions

@@ -1,4 +1,4 @@
-"""Made-up images, and whether two forms of a model agree on them."""
+"""Made-up images, on which two forms of a model can be compared."""
 
 import torch
 from torch import Tensor
@@ -14,8 +14,3 @@ def random_images(card: Card, count: int, size: tuple[int, int] | None = None) -
     smooth = functional.interpolate(coarse, size or card.size, mode="bilinear")
     images = smooth.lerp(torch.rand(smooth.shape, generator=generator), 0.2)
     return images.contiguous(memory_format=torch.channels_last)
-
-
-def same_logits(found: Tensor, expected: Tensor) -> bool:
-    """Equal but for rounding; the bound leaves room for the TF32 that GPUs use in fp32 convolutions."""
-    return bool((found - expected).abs().max() <= 1e-2 * expected.abs().max())

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from rsfast.inference.frozen import Frozen
 
+VIEWS = 8
+
 
 def with_turns(frozen: Frozen) -> Frozen:
     """`frozen` with its logits averaged over the eight flips and quarter turns; four, if not square."""

@@ -44,6 +44,13 @@ class Card:
         chose_on_test = any(card.protocol == "paper" for card in cards)
         return replace(self, seen=seen, protocol="paper" if chose_on_test else "honest")
 
+    def held_out(self, data: Dataset) -> np.ndarray:
+        """Which images of `data` the model may be scored on."""
+        if data.content_hash == self.dataset_hash:
+            # A given split may leave images unused, such as kin of the training images. They are no test set.
+            return np.isin(data.hashes, self.tested) & ~np.isin(data.hashes, self.seen)
+        return ~np.isin(data.hashes, self.seen)
+
     def check_input(self, data: Dataset) -> None:
         """Refuse a dataset whose pixels are not of the kind that the model knows."""
         if (data.bands, data.dtype) != (self.bands, self.dtype):

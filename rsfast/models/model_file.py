@@ -16,7 +16,7 @@ from rsfast.runtime.tensor_files import TensorFormat
 
 MODEL_NAME = "model.safetensors"
 HASHES = "hashes/"  # starts the names of the tensors that are not weights
-FORMAT = TensorFormat("model", version=1, if_damaged=f"Give the {MODEL_NAME} of a finished run.")
+FORMAT = TensorFormat("model", version=2, if_damaged=f"Give the {MODEL_NAME} of a finished run.")
 
 
 def save_model(model: Classifier, path: Path) -> None:

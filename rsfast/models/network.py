@@ -43,12 +43,16 @@ class Network(nn.Module):
         self.register_buffer("mean", torch.tensor(architecture.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(architecture.std).view(-1, 1, 1), persistent=False)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, zoom: float = 1.0) -> Tensor:
+        """Early in training, `zoom` makes what the body sees smaller."""
         images = (images - self.mean) / self.std
         size = self.architecture.size
         if not self.architecture.fixed_size:
             height, width = images.shape[-2:]
-            size = height * size[0] // self.image_size[0], width * size[1] // self.image_size[1]
+            size = (
+                int(zoom * height * size[0] // self.image_size[0]),
+                int(zoom * width * size[1] // self.image_size[1]),
+            )
         if size != images.shape[-2:]:
             images = functional.interpolate(images, size, mode="bilinear")
         return self.body(images)
@@ -58,9 +62,9 @@ class Network(nn.Module):
         return [parameter for layer in layers for parameter in layer.parameters()]
 
     @torch.no_grad()
-    def accepts(self, height: int, width: int) -> bool:
+    def accepts(self, height: int, width: int, zoom: float = 1.0) -> bool:
         try:
-            self.eval()(self.mean.new_zeros(1, len(self.mean), height, width))
+            self.eval()(self.mean.new_zeros(1, len(self.mean), height, width), zoom)
         except _REFUSALS:
             return False
         return True

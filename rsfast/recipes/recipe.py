@@ -1,12 +1,14 @@
 """Recipes: every setting of a method."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from rsfast.augment.chain import CHAINS, Chain
 from rsfast.training.settings import Count, Distillation, Positive, Stage, Validated, Whole
 
 SMALLEST_BATCH = 16  # that `least_steps` may choose
+MOST_STRETCH = 3  # by which `least_views` may multiply the epochs
+SMALL_TILE = 128  # px: as far as `tile_zoom` enlarges
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,19 @@ class Recipe(Validated):
     distillation: Distillation = Distillation()  # noqa: RUF009  # frozen
     head: Literal["random", "zero"] = "random"  # how a new classifier starts
     least_side: Whole = 0  # smaller images are enlarged to it inside the model
+    tile_zoom: Annotated[float, 1, 8] = 1.0  # by which a pretrained network enlarges small tiles
+    least_views: Whole = 0  # on small data the epochs are raised until this many images are shown
     least_steps: Whole = 0  # the batch is halved until an epoch has this many
     cpu_batch_pixels: Whole = 0  # and on a CPU, until it holds no more than this; 0 for no bound
     rate_follows_batch: bool = False  # a batch lowered by these lowers the rate by its square root
     closing_epochs: Whole = 0  # of a second stage, which is the first without its crop
     closing_rate: Positive = 1e-5
     best_epoch: bool = False  # under the paper protocol, keep the last stage's best epoch on the test set
+
+    def input_side(self, side: int, pretrained: bool) -> int:
+        """The side at which a new network sees images whose shorter side is `side`."""
+        zoomed = min(round(side * self.tile_zoom), SMALL_TILE) if pretrained else 0
+        return max(side, self.least_side, zoomed)
 
     def stages(self, images: int, pixels_on_cpu: int = 0) -> list[Stage]:
         """For a training set of `images`, each of which has `pixels_on_cpu` if a CPU is to train on it."""
@@ -32,16 +41,17 @@ class Recipe(Validated):
         while images < self.least_steps * batch_size and batch_size // 2 >= SMALLEST_BATCH:
             batch_size //= 2
         share = batch_size / self.stage.batch_size if self.rate_follows_batch else 1
+        stretch = min(max(1, self.least_views / (self.stage.epochs * images)), MOST_STRETCH)
         first = replace(
-            self.stage, batch_size=batch_size, learning_rate=self.stage.learning_rate * share**0.5
+            self.stage,
+            epochs=round(self.stage.epochs * stretch),
+            batch_size=batch_size,
+            learning_rate=self.stage.learning_rate * share**0.5,
         )
         if not self.closing_epochs:
             return [first]
-        uncropped = replace(first.chain, crop=0)
-        return [
-            first,
-            replace(first, epochs=self.closing_epochs, learning_rate=self.closing_rate, chain=uncropped),
-        ]
+        closing = replace(first, epochs=self.closing_epochs, learning_rate=self.closing_rate, early=0)
+        return [first, replace(closing, chain=replace(first.chain, crop=0))]
 
     def for_teachers(self) -> "Recipe":
         return replace(self, stage=replace(self.stage, epochs=self.teacher_epochs))
@@ -58,7 +68,7 @@ _GEOMETRY_AND_COLOUR = Chain(grayscale=0, auto_contrast=0, blur=0, cutmix=0, gat
 FAST = Recipe(
     "fast",
     Stage(
-        epochs=20,
+        epochs=10,
         batch_size=64,
         learning_rate=5e-4,  # twice this suits MobileNetV2, but costs a ViT two points
         chain=_GEOMETRY_AND_COLOUR,  # in so few epochs the other four units cost more than they give
@@ -67,10 +77,11 @@ FAST = Recipe(
         clip_norm=1,
         label_smoothing=0.1,
     ),
-    teacher_epochs=20,
+    teacher_epochs=10,
     distillation=Distillation(ramp=0.15),
     head="zero",
-    least_steps=16,
+    tile_zoom=2,
+    least_steps=32,
     cpu_batch_pixels=16 * 256**2,  # B3 on 64 such images would take 20 GB
 )
 SLT = Recipe(

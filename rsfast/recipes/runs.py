@@ -3,26 +3,27 @@
 import csv
 import hashlib
 import json
-import re
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 
 from rsfast.inference.metrics import Scores
 from rsfast.models.model_file import MODEL_NAME
 from rsfast.runtime.console import note
+from rsfast.runtime.device import memory_errors_explained
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import atomic, read_json, write_json
+from rsfast.runtime.files import atomic, read_json, remove_scratch, write_json
+from rsfast.runtime.ranks import Ranks
 from rsfast.training.checkpoint import Curve
 
 SETTINGS, SPLIT, ENVIRONMENT, METRICS = "settings.json", "split.json", "environment.json", "metrics.json"
-CURVES, CHECKPOINTS, LOCK = "curves.csv", "checkpoints", ".lock"
+CURVES, CHECKPOINTS, TENSORBOARD, LOCK = "curves.csv", "checkpoints", "tensorboard", ".lock"
 
 
 @dataclass(frozen=True)
@@ -58,11 +59,7 @@ class Order:
 
     folder: Path
     settings: dict[str, Any]
-
-    @classmethod
-    def named(cls, home: Path, label: str, settings: dict[str, Any], out: Path | None = None) -> "Order":
-        name = f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)}-{digest(settings)[:10]}"
-        return cls(out or home / "runs" / name, json.loads(json.dumps(settings)))
+    ranks: Ranks
 
     def finished(self) -> Run | None:
         self._check_folder()
@@ -70,31 +67,35 @@ class Order:
 
     def fill(self, work: Callable[[Path], dict[str, Any]]) -> Run:
         """The finished run, made by `work` if need be. It returns the metrics, whose file marks the end."""
+        with ExitStack() as claim:
+            if run := self.ranks.once(self._finished_or_claimed, claim):
+                note(f"Reusing the finished run {self.folder}")
+                return run
+            started = time.monotonic()
+            with memory_errors_explained():
+                metrics = work(self.folder)
+            return self.ranks.once(self._finish, metrics | {"seconds": time.monotonic() - started})
+
+    def _finished_or_claimed(self, claim: ExitStack) -> Run | None:
         if run := self.finished():
-            note(f"Reusing the finished run {self.folder}")
             return run
         folder, is_new = self.folder, not self.folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(folder / LOCK).acquire(timeout=0)
+            claim.enter_context(FileLock(folder / LOCK).acquire(timeout=0))
         except Timeout:
             raise RsfastError(f"Another command is working on {folder}. Wait for it to end.") from None
-        started = time.monotonic()
-        try:
-            with lock:
-                write_json(folder / SETTINGS, self.settings)
-                metrics = work(folder) | {"seconds": time.monotonic() - started}
-                write_json(folder / METRICS, metrics)
-                shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
-        except BaseException as error:
-            if not any(folder.rglob("*.safetensors")):
-                _clear(folder, remove=is_new)  # there is nothing in it to resume from
-            if isinstance(error, torch.OutOfMemoryError):
-                raise RsfastError(
-                    "The GPU ran out of memory. Lower --batch-size, or choose smaller models."
-                ) from error
-            raise
-        return Run(folder, read_json(folder / METRICS))
+        if run := self.finished():  # by the command that held the lock a moment ago
+            return run
+        claim.callback(_clear_if_barren, folder, remove=is_new)
+        remove_scratch(folder)
+        write_json(folder / SETTINGS, self.settings)
+        return None
+
+    def _finish(self, metrics: dict[str, Any]) -> Run:
+        write_json(self.folder / METRICS, metrics)
+        shutil.rmtree(self.folder / CHECKPOINTS, ignore_errors=True)
+        return Run(self.folder, read_json(self.folder / METRICS))
 
     def _check_folder(self) -> None:
         folder = self.folder
@@ -110,7 +111,12 @@ class Order:
             raise RsfastError(f"{folder} is neither a run nor an empty folder. Choose another --out.")
 
 
-def _clear(folder: Path, remove: bool) -> None:
+def _clear_if_barren(folder: Path, remove: bool) -> None:
+    """A start that left nothing to resume from must not keep other settings out of the folder."""
+    if any(folder.rglob("*.safetensors")):
+        return
+    for name in CHECKPOINTS, TENSORBOARD:
+        shutil.rmtree(folder / name, ignore_errors=True)
     for name in SETTINGS, SPLIT, ENVIRONMENT, CURVES, LOCK:
         (folder / name).unlink(missing_ok=True)
     if remove:

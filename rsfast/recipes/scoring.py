@@ -4,8 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from rsfast.inference.evaluation import frozen_logits, logits_of, plain_batches
-from rsfast.inference.frozen import batch_size_for
+from rsfast.inference.evaluation import frozen_logits, live_logits
 from rsfast.inference.metrics import accuracy, log_loss
 from rsfast.models.classifier import Classifier
 from rsfast.recipes.study import Study
@@ -14,7 +13,7 @@ from rsfast.training import checkpoint
 
 LOGITS_NAME = "logits.safetensors"
 LOGITS = TensorFormat("logits", version=1, if_damaged="Delete its run folder to train that model again.")
-VALIDATIONS_PER_STAGE = 10
+VALIDATIONS_PER_STAGE = 5
 
 
 def held_out_logits(study: Study, model: Classifier) -> dict[str, Tensor]:
@@ -45,8 +44,9 @@ class BestEpoch:
         scores = _live_scores(self._study, self._model, "test")
         if scores["test_oa"] > self._best_oa:
             self._best_oa = scores["test_oa"]
-            checkpoint.FORMAT.write(
-                self._path, self._model.state_dict(), {"oa": self._best_oa, "epoch": epoch}
+            about = {"oa": self._best_oa, "epoch": epoch}
+            self._study.runtime.ranks.once(
+                checkpoint.FORMAT.write, self._path, self._model.state_dict(), about
             )
         return scores
 
@@ -58,11 +58,6 @@ class BestEpoch:
 
 
 def _live_scores(study: Study, model: Classifier, part: str) -> dict[str, float]:
-    """Through the training model itself: freezing it anew would take longer than it saves."""
-    indices, labels = getattr(study.split, part), study.labels(part)
-    batches = plain_batches(
-        study.loader, indices, study.scaling, batch_size_for(model, study.runtime, len(indices))
-    )
-    with study.runtime.for_training(model).autocast():
-        logits = logits_of(model.eval(), batches, len(indices))
+    logits = live_logits(model, study.loader, getattr(study.split, part), study.runtime)
+    labels = study.labels(part)
     return {f"{part}_oa": accuracy(logits, labels), f"{part}_loss": log_loss(logits, labels)}

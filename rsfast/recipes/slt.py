@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rsfast.inference.metrics import score
-from rsfast.models.model_file import MODEL_NAME, names_a_file, save_model
+from rsfast.models.model_file import MODEL_NAME, names_a_file
 from rsfast.models.names import TEACHERS
 from rsfast.recipes.ensembles import SWEEP, Member, best_alpha, join, mixed_logits, sweep
 from rsfast.recipes.recipe import Recipe
@@ -31,7 +31,7 @@ def teaching_order(
 ) -> Order:
     members = list(map(model_identity, member_names(teachers)))
     settings = study.identity(recipe.for_teachers()) | {"teachers": members}
-    return Order.named(study.home, f"teach-{study.data.name}", settings, out)
+    return study.order(f"teach-{study.data.name}", settings, out)
 
 
 def distill(
@@ -49,7 +49,7 @@ def remember_teachers(study: Study, recipe: str, run: Run) -> None:
     """Offer `run` to later students, whatever their epochs, seed or other settings."""
     path = _taught_list(study, recipe)
     earlier = read_json(path) if path.exists() else []
-    write_json(path, list(dict.fromkeys([str(run.path), *earlier])))
+    study.runtime.ranks.once(write_json, path, list(dict.fromkeys([str(run.path), *earlier])))
 
 
 def _taught_list(study: Study, recipe: str) -> Path:
@@ -89,7 +89,7 @@ def _teach(study: Study, recipe: Recipe, names: Sequence[str], folder: Path) -> 
     alpha = best_alpha(rows, study.protocol)
     ensemble = join(study, members, alpha, "logits")
     study.record(folder)
-    save_model(ensemble, folder / MODEL_NAME)
+    study.save(ensemble, folder / MODEL_NAME)
     labels = study.labels("test")
     return {
         "protocol": ensemble.card.protocol,

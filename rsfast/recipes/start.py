@@ -26,11 +26,17 @@ def model_identity(model: str) -> str:
 
 
 def start_model(study: Study, recipe: Recipe, model: str) -> Classifier:
+    if len(study.data.classes) < 2:
+        raise RsfastError(
+            f"'{study.data.name}' has one class, and a classifier needs two. Add another class's images, "
+            "or add these to a two-speed model with `rsfast update`."
+        )
     with seeded((study.seed,), torch.device("cpu")):
         if names_a_file(model):
             return _continued(study, recipe, open_for(study, model), model)
         data = study.data
-        network = build_network(model, data.shape, len(data.classes), study.pretrained, recipe.least_side)
+        side = recipe.input_side(min(data.shape[:2]), study.pretrained and model != "hscnn")
+        network = build_network(model, data.shape, len(data.classes), study.pretrained, side)
         _start_head(network, recipe)
         return Classifier(study.card(), [network])
 

@@ -1,6 +1,8 @@
 """What all the models of one job share: data, split, scaling, protocol, seed and machine."""
 
-from dataclasses import dataclass, field
+import json
+import re
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
@@ -11,12 +13,13 @@ from rsfast.data.dataset import Dataset
 from rsfast.data.loaders import Loader, open_loader
 from rsfast.data.scaling import Scaling, fit_scaling
 from rsfast.data.splits import Split, make_split
-from rsfast.models.classifier import Card, Protocol
+from rsfast.models.classifier import Card, Classifier, Protocol
+from rsfast.models.model_file import save_model
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import ENVIRONMENT, SPLIT, digest
+from rsfast.recipes.runs import ENVIRONMENT, SPLIT, Order, digest
 from rsfast.runtime import files
 from rsfast.runtime.device import Runtime
-from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.errors import RsfastError, require
 from rsfast.training.feed import Feed
 from rsfast.training.settings import Stage
 
@@ -34,6 +37,7 @@ class Study:
     seed: int = 0
     loader_kind: str = "native"
     pretrained: bool = True
+    tensorboard: bool = False
     home: Path = field(default_factory=files.home)
     fixed_split: Split | None = None
     fixed_scaling: Scaling | None = None
@@ -45,6 +49,8 @@ class Study:
             raise RsfastError(f"Unknown protocol '{self.protocol}'. Choose honest or paper.")
         if min(self.seed, self.split_seed) < 0:
             raise RsfastError("Seeds must be 0 or more.")
+        if self.tensorboard:
+            require("torch.utils.tensorboard", "tensorboard")
 
     @cached_property
     def split(self) -> Split:
@@ -62,6 +68,10 @@ class Study:
         if (key := self.data.content_hash) not in self._loaders:
             self._loaders[key] = open_loader(self.data, self.loader_kind, self.runtime.device)
         return self._loaders[key]
+
+    def close(self) -> None:
+        """Let go of the loaders, each of which may hold a copy of the data on the GPU."""
+        self._loaders.clear()
 
     @property
     def choosing_part(self) -> str:
@@ -89,11 +99,23 @@ class Study:
             dataset_hash=data.content_hash,
             seen=seen,
             tested=np.unique(data.hashes[split.test]),
+            pixel_metres=data.pixel_metres,
         )
 
     def stages(self, recipe: Recipe) -> list[Stage]:
-        height, width = (max(side, recipe.least_side) for side in self.data.shape[:2])
-        return recipe.stages(len(self.split.train), height * width * (self.runtime.device.type == "cpu"))
+        height, width = (recipe.input_side(side, self.pretrained) for side in self.data.shape[:2])
+        stages = recipe.stages(len(self.split.train), height * width * (self.runtime.device.type == "cpu"))
+        return stages if self.runtime.ranks.count == 1 else [self._divisible(stage) for stage in stages]
+
+    def _divisible(self, stage: Stage) -> Stage:
+        """The batch is the global one, and each rank takes an equal part of it."""
+        ranks, batch_size = self.runtime.ranks.count, min(stage.batch_size, len(self.split.train))
+        if batch_size < 2 * ranks:
+            raise RsfastError(
+                f"A batch of {batch_size} gives each of {ranks} processes fewer than two images. "
+                "Raise --batch-size, or start fewer processes."
+            )
+        return replace(stage, batch_size=batch_size - batch_size % ranks)
 
     def feed(self, stage: Stage, stage_number: int = 0) -> Feed:
         if len(self.split.train) < 2:
@@ -121,12 +143,18 @@ class Study:
     def record(self, folder: Path, runtime: Runtime | None = None) -> None:
         """Write the split, as source paths, and what the run ran on."""
         paths = self.data.paths
-        files.write_json(
-            folder / SPLIT, {name: [paths[i] for i in part] for name, part in vars(self.split).items()}
-        )
-        files.write_json(
-            folder / ENVIRONMENT, (runtime or self.runtime).describe() | {"loader": self.loader_kind}
-        )
+        split = {name: [paths[i] for i in part] for name, part in vars(self.split).items()}
+        environment = (runtime or self.runtime).describe() | {"loader": self.loader_kind}
+        self.runtime.ranks.once(files.write_json, folder / SPLIT, split)
+        self.runtime.ranks.once(files.write_json, folder / ENVIRONMENT, environment)
+
+    def save(self, model: Classifier, path: Path) -> None:
+        self.runtime.ranks.once(save_model, model, path)
+
+    def order(self, label: str, settings: dict[str, Any], out: Path | None) -> Order:
+        """The run that `settings` shape, in `out` or else in a folder named after them."""
+        name = f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)}-{digest(settings)[:10]}"
+        return Order(out or self.home / "runs" / name, json.loads(json.dumps(settings)), self.runtime.ranks)
 
     def data_identity(self) -> dict[str, Any]:
         parts = [part.tolist() for part in (self.split.train, self.split.validation, self.split.test)]

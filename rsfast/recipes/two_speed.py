@@ -12,11 +12,11 @@ from rsfast.data.splits import Split, divide, make_split
 from rsfast.inference.evaluation import frozen_logits
 from rsfast.inference.metrics import score
 from rsfast.models.classifier import Classifier, Lineage
-from rsfast.models.model_file import MODEL_NAME, save_model
+from rsfast.models.model_file import MODEL_NAME
 from rsfast.recipes.changes import Changes
 from rsfast.recipes.ensembles import SWEEP, Member, best_alpha, join, mixed_logits, sweep
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import Order, Run, brief
+from rsfast.recipes.runs import Run, brief
 from rsfast.recipes.single import train
 from rsfast.recipes.start import model_identity, start_model
 from rsfast.recipes.study import VALIDATION_SHARE, Study
@@ -35,7 +35,7 @@ def recipes(changes: Changes) -> tuple[Recipe, Recipe]:
 def two_speed(study: Study, changes: Changes, slow: str, out: Path | None = None) -> Run:
     """The paper's staggered schedule, T1 to T4."""
     settings = study.identity(*recipes(changes)) | {"slow": model_identity(slow)}
-    order = Order.named(study.home, f"two-speed-{study.data.name}", settings, out)
+    order = study.order(f"two-speed-{study.data.name}", settings, out)
     return order.fill(partial(_two_speed, study, changes, slow))
 
 
@@ -81,7 +81,7 @@ def _two_speed(study: Study, changes: Changes, slow: str, folder: Path) -> dict[
         lineage = lineage.next(major, share.data.reference, share.hashes())
         ensemble, report = assemble(share, fast_member, slow_member, lineage)
         path = folder / (MODEL_NAME if number == INCREMENTS else f"T{number}.safetensors")
-        save_model(ensemble, path)
+        study.save(ensemble, path)
         stage = {"name": f"T{number}", "model": str(path), "images": len(share.split.train), **brief(report)}
         if len(beside):
             logits = frozen_logits(ensemble, share.loader, beside, share.runtime)

@@ -14,10 +14,10 @@ from rsfast.data.splits import Split, families
 from rsfast.inference.evaluation import frozen_logits
 from rsfast.inference.metrics import score
 from rsfast.models.classifier import Classifier, Lineage
-from rsfast.models.model_file import MODEL_NAME, read_model, save_model
+from rsfast.models.model_file import MODEL_NAME, read_model
 from rsfast.recipes.changes import Changes
 from rsfast.recipes.ensembles import Member, mixed_logits
-from rsfast.recipes.runs import Order, Run
+from rsfast.recipes.runs import Run
 from rsfast.recipes.scoring import held_out_logits
 from rsfast.recipes.single import train
 from rsfast.recipes.start import model_identity
@@ -41,7 +41,7 @@ def update(new: Study, changes: Changes, model: Path, major: bool, out: Path | N
         "major": major,
         "changes": asdict(changes),
     }
-    order = Order.named(study.home, f"update-{new.data.name}", settings, out)
+    order = study.order(f"update-{new.data.name}", settings, out)
     return order.fill(partial(_update, study, changes, old, old.lineage, major))
 
 
@@ -105,7 +105,7 @@ def _update(
     successor = replace(lineage, changes=asdict(changes)).next(major, study.data.reference, study.hashes())
     ensemble, report = assemble(study, fast, slow, successor)
     study.record(folder)
-    save_model(ensemble, folder / MODEL_NAME)
+    study.save(ensemble, folder / MODEL_NAME)
 
     test, labels, classes = study.split.test, study.labels("test"), study.data.classes
     logits = {

@@ -5,6 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from rsfast.inference.metrics import overall_scores
 from rsfast.reporting.records import Result
 
 CONFIDENCE = 0.95
@@ -34,14 +35,8 @@ def bootstrap(confusion: np.ndarray) -> dict[str, Interval]:
         np.array([np.bincount(owners, counts, classes) for counts in cells])
         for owners, cells in ((true, draws * (true == guessed)), (true, draws), (guessed, draws))
     )
-    occurring = (actual + predicted > 0).sum(1)
-    by_chance = (actual * predicted).sum(1) / samples**2
-    scores = {
-        "kappa": (right.sum(1) / samples - by_chance) / np.where(by_chance < 1, 1 - by_chance, 1),
-        "precision": (right / predicted.clip(min=1)).sum(1) / occurring,
-        "recall": (right / actual.clip(min=1)).sum(1) / occurring,
-        "f1": (2 * right / (actual + predicted).clip(min=1)).sum(1) / occurring,
-    }
+    scores = overall_scores(right, actual, predicted)
+    del scores["oa"]  # which has a better interval of its own
     tail = (1 - CONFIDENCE) / 2
     bounds = {name: np.quantile(each, (tail, 1 - tail)).tolist() for name, each in scores.items()}
     # Without a mistake to draw, every resample is perfect. That is no certainty, so it gets no interval.

@@ -5,6 +5,8 @@ import os
 import platform
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import metadata
 from importlib.util import find_spec
@@ -14,11 +16,23 @@ from typing import Any, Literal
 import torch
 
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import cache_folder
+from rsfast.runtime.ranks import Ranks
 
 Precision = Literal["fp32", "bf16"]
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
-_RECORDED_PACKAGES = ("rsfast", "torch", "torchvision", "timm", "triton", "numba", "numpy", "openvino")
+_RECORDED_PACKAGES = (
+    "rsfast",
+    "torch",
+    "torchvision",
+    "timm",
+    "triton",
+    "numba",
+    "numpy",
+    "openvino",
+    "onnxruntime",
+)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -28,13 +42,19 @@ class Runtime:
     precision: Precision = "fp32"  # of training
     compile: bool = False
     graphs: bool = False
+    ranks: Ranks = Ranks()  # noqa: RUF009  # frozen
 
-    def for_training(self, network: torch.nn.Module) -> "Runtime":
-        """On a CPU, bf16 speeds dense layers up by half, but halves the speed of a depthwise network."""
+    def for_stock_layers(self, network: torch.nn.Module) -> "Runtime":
+        """On a CPU, bf16 speeds dense layers up by half, but halves the speed of training a depthwise one."""
         grouped = any(isinstance(layer, torch.nn.Conv2d) and layer.groups > 1 for layer in network.modules())
         if self.device.type == "cpu" and has_bf16(self.device) and not grouped:
             return replace(self, precision="bf16")
         return self
+
+    def with_all_ranks(self) -> "Runtime":
+        """For work that the processes of `torchrun` share. Their messages are not captured in graphs."""
+        ranks = Ranks.join(self.device)
+        return replace(self, ranks=ranks, graphs=self.graphs and ranks.count == 1)
 
     def autocast(self) -> torch.autocast:
         # Cached casts would be captured once and go stale as the weights move.
@@ -52,22 +72,23 @@ class Runtime:
             "precision": self.precision,
             "compile": self.compile,
             "graphs": self.graphs,
+            "ranks": self.ranks.count,
             "versions": {"python": platform.python_version()} | {n: metadata.version(n) for n in installed},
         }
 
 
 def choose_runtime(device: str | torch.device | None = None) -> Runtime:
-    """The fastest settings for `device`; by default the first GPU, or the CPU where there is none."""
+    """The fastest settings for `device`; by default this process's GPU, or the CPU where there is none."""
     name = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     _keep_freed_memory()
     if name == "cpu":
         return Runtime(torch.device("cpu"))  # compiling a training step takes minutes here and gains little
     if not re.fullmatch(r"cuda(:\d+)?", name):
         raise RsfastError(f"Unknown device '{name}'. Use cpu, cuda or cuda:N.")
-    index = torch.device(name).index or 0
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise RsfastError(
-            f"There is no '{name}': PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
+            f"There is no 'cuda:{index}': PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
         )
     gpu = torch.device("cuda", index)
     _set_up(gpu)
@@ -84,10 +105,31 @@ def has_bf16(device: torch.device) -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
+@contextmanager
+def memory_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RsfastError(
+            "The GPU ran out of memory. Free it of other work and run the command again. "
+            "Or choose smaller models, or for training a lower --batch-size."
+        ) from error
+
+
+def keep_compiled_kernels() -> None:
+    """Inductor's and Triton's caches are in the temporary folder by default, which a restart empties."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Importing Dynamo writes the default into this variable.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
+
+
 def _set_up(gpu: torch.device) -> None:
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
 
+    keep_compiled_kernels()
     torch.cuda.set_device(gpu)
     torch.backends.cudnn.benchmark = True
     dynamo.recompile_limit = 256  # one function is compiled for every model of a job; the default is eight

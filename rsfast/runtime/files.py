@@ -1,12 +1,18 @@
 """Where rsfast keeps things, and writing them whole or not at all."""
 
+import errno
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from rsfast.runtime.errors import RsfastError
+
+SCRATCH_SUFFIX = ".scratch"
 
 
 def home() -> Path:
@@ -21,13 +27,27 @@ def cache_folder() -> Path:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write; it becomes `path` only if the block finishes."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        scratch = Path(folder, path.name)
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(SCRATCH_SUFFIX, f".{path.name}.", path.parent) as folder:
+            scratch = Path(folder, path.name)
+            yield scratch
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+            scratch.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RsfastError(
+            f"There is no room on the disk for {path} ({error.strerror}). "
+            "Free some space, and run the same command again."
+        ) from error
+
+
+def remove_scratch(folder: Path) -> None:
+    """What killed processes left of `atomic` under `folder`. No other process may be writing there."""
+    for each in list(folder.rglob(f".*{SCRATCH_SUFFIX}")):
+        shutil.rmtree(each)
 
 
 def write_json(path: Path, content: Any) -> None:

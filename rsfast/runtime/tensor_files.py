@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import atomic
+
+
+class DamagedFileError(RsfastError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -22,29 +28,37 @@ class TensorFormat:
 
     def write(self, path: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
         header = json.dumps({"kind": self.kind, "version": self.version, **description})
+        on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         with atomic(path) as scratch:
-            scratch.touch()
-            usual_mode = scratch.stat().st_mode
-            on_host = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-            save_file(on_host, scratch, {"rsfast": header})
-            scratch.chmod(usual_mode)  # safetensors leaves the file readable by its owner alone
+            scratch.write_bytes(save(on_host, {"rsfast": header, "checksum": _checksum(on_host)}))
 
     def read(self, path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         if not path.is_file():
             raise RsfastError(f"There is no {self.kind} file at {path}. Check the path.")
+        damaged = DamagedFileError(f"{path} is damaged or is no rsfast {self.kind} file. {self.if_damaged}")
         try:
             with safe_open(path, "pt") as file:
-                description = json.loads((file.metadata() or {}).get("rsfast", "{}"))
+                metadata = file.metadata() or {}
+                description = json.loads(metadata.get("rsfast", "{}"))
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         except (SafetensorError, ValueError) as error:
-            raise RsfastError(
-                f"{path} is damaged or is no rsfast {self.kind} file. {self.if_damaged}"
-            ) from error
+            raise damaged from error
         if description.pop("kind", None) != self.kind:
-            raise RsfastError(f"{path} is no rsfast {self.kind} file. {self.if_damaged}")
+            raise DamagedFileError(f"{path} is no rsfast {self.kind} file. {self.if_damaged}")
         if (version := description.pop("version")) > self.version:
             raise RsfastError(
                 f"{path} has {self.kind} format {version}, and this rsfast reads up to {self.version}. "
                 "Upgrade rsfast."
             )
+        if "checksum" in metadata and metadata["checksum"] != _checksum(tensors):
+            raise damaged
         return tensors, description
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    checksum = xxhash.xxh3_64()
+    for name in sorted(tensors):
+        checksum.update(name.encode())
+        if tensors[name].numel():
+            checksum.update(tensors[name].flatten().view(torch.uint8).numpy().data)
+    return checksum.hexdigest()

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from rsfast.runtime.tensor_files import TensorFormat
+from rsfast.runtime.console import note
+from rsfast.runtime.tensor_files import DamagedFileError, TensorFormat
 from rsfast.training.step import Step
 
 FORMAT = TensorFormat("checkpoint", version=1, if_damaged="Delete it to train this stage from its start.")
@@ -15,20 +16,27 @@ Curve = list[dict[str, Any]]  # one row for each finished epoch
 
 
 def save_checkpoint(path: Path, step: Step, curve: Curve) -> None:
-    tensors = {f"network/{name}": tensor for name, tensor in step.network.state_dict().items()}
-    for index, moments in step.optimizer.state_dict()["state"].items():
-        tensors |= {f"{index}/{name}": tensor for name, tensor in moments.items()}
+    """The one before it stays, in case this one comes to harm."""
+    owners = {"network": step.network.state_dict(), "average": step.average}
+    owners |= step.optimizer.state_dict()["state"]
+    tensors = {f"{owner}/{name}": each for owner, named in owners.items() for name, each in named.items()}
+    if path.exists():
+        path.replace(_previous(path))
     FORMAT.write(path, tensors, {"curve": curve})
 
 
 def restore_checkpoint(path: Path, step: Step) -> Curve:
-    """Call before the first step: loading replaces the tensors that a graph would have captured."""
-    tensors, description = FORMAT.read(path)
+    """The finished epochs, if any. Call before the first step: it replaces tensors that a graph captures."""
+    sound = step.runtime.ranks.once(_newest_sound, path)
+    if sound is None:
+        return []
+    tensors, description = FORMAT.read(sound)
     owners: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         owner, name = key.split("/", 1)
         owners[owner][name] = tensor
     step.network.load_state_dict(owners.pop("network"))
+    step.average = {name: each.to(step.runtime.device) for name, each in owners.pop("average", {}).items()}
     state = step.optimizer.state_dict()
     parameters = [parameter for group in step.optimizer.param_groups for parameter in group["params"]]
     # Fused AdamW walks a parameter and its moments as flat memory, so their layouts must agree.
@@ -38,6 +46,21 @@ def restore_checkpoint(path: Path, step: Step) -> Curve:
     }
     step.optimizer.load_state_dict(state)
     return description["curve"]
+
+
+def _newest_sound(path: Path) -> Path | None:
+    previous = _previous(path)
+    if path.exists() and previous.exists():
+        try:
+            FORMAT.read(path)
+        except DamagedFileError:
+            note(f"{path} is damaged, so training goes on from the checkpoint before it.")
+            path.unlink()
+    return next((each for each in (path, previous) if each.exists()), None)
+
+
+def _previous(path: Path) -> Path:
+    return path.with_stem(f"{path.stem}-previous")
 
 
 def _laid_out_like(parameter: Tensor, moment: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from rsfast.augment.augmenter import Augmenter
@@ -41,20 +42,14 @@ class Feed:
     ) -> None:
         self.key = key
         self.class_counts = np.bincount(data.labels[indices], minlength=len(data.classes))
-        self._data, self._loader, self._indices, self._chain, self._device = (
-            data,
-            loader,
-            indices,
-            chain,
-            device,
-        )
+        self._data, self._loader, self._indices = data, loader, indices
+        self._scaling, self._chain, self._device = scaling, chain, device
         self._labels_to_balance = data.labels if balanced else None
         self._augmenter = Augmenter(chain, data.shape, data.bands, scaling, device)
         self.steps, self.batch_size = epoch_order(indices, batch_size, key, 0).shape
 
     def draws(self, epoch: int) -> Iterator[Draw]:
-        order = epoch_order(self._indices, self.batch_size, self.key, epoch, self._labels_to_balance)
-        table = draw(self._chain, (*self.key, epoch), self.steps, self.batch_size, self._data.shape)
+        order, table = self._order_and_table(epoch)
         labels, tables = (
             torch.from_numpy(each).to(self._device) for each in (self._data.labels[order], table)
         )
@@ -65,3 +60,14 @@ class Feed:
         """Augmented images and their soft targets."""
         images = self._augmenter(RawBatch(drawn.buffer, drawn.offsets, self._data.shape), drawn.table)
         return images, soft_targets(drawn.labels, drawn.table, len(self._data.classes))
+
+    def fingerprint(self, epoch: int) -> str:
+        """A hash of all that the kernels read to make an epoch's images."""
+        order, table = self._order_and_table(epoch)
+        data = self._data
+        rest = order.shape, data.shape, data.bands, self._chain.crop, self._scaling, self._augmenter.route
+        return xxhash.xxh3_128_hexdigest(data.hashes[order].tobytes() + table.tobytes() + repr(rest).encode())
+
+    def _order_and_table(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        order = epoch_order(self._indices, self.batch_size, self.key, epoch, self._labels_to_balance)
+        return order, draw(self._chain, (*self.key, epoch), self.steps, self.batch_size, self._data.shape)

@@ -14,24 +14,24 @@ from rsfast.runtime.errors import RsfastError
 from rsfast.training.checkpoint import Curve, restore_checkpoint, save_checkpoint
 from rsfast.training.step import Step
 
-SECONDS_BETWEEN_CHECKPOINTS = 10.0
+SHARE_OF_TIME_FOR_CHECKPOINTS = 0.01
 
 
-def fit(step: Step, checkpoint: Path, title: str, after_epoch: Callable[[int], dict[str, float]]) -> Curve:
+def fit(step: Step, checkpoint: Path, title: str, after_epoch: Callable[[dict[str, float]], None]) -> Curve:
     """Train to the end of the stage, going on from `checkpoint` if it exists.
 
-    `after_epoch` is given the number of finished epochs, and what it returns joins that row of the curve.
+    `after_epoch` is given each finished epoch's row of the curve, and may add to it.
     """
-    epochs, steps = step.stage.epochs, step.feed.steps
-    curve = restore_checkpoint(checkpoint, step) if checkpoint.exists() else []
+    epochs, steps, ranks = step.stage.epochs, step.feed.steps, step.runtime.ranks
+    curve = restore_checkpoint(checkpoint, step)
     if curve:
         note(f"{title}: resuming after epoch {len(curve)} of {epochs}.")
-    last_saved = -math.inf
+    save_at = -math.inf
     with progress(title, epochs * steps, done=len(curve) * steps) as advance:
         for epoch in range(len(curve), epochs):
             started = time.monotonic()
             total_loss = torch.zeros((), device=step.runtime.device)
-            with seeded((*step.feed.key, epoch), step.runtime.device):
+            with seeded((*step.feed.key, epoch, ranks.own), step.runtime.device):
                 for loss in step.epoch(epoch):
                     total_loss += loss
                     advance(1)
@@ -42,11 +42,19 @@ def fit(step: Step, checkpoint: Path, title: str, after_epoch: Callable[[int], d
                     f"Try a lower rate, such as --set learning_rate={step.stage.learning_rate / 10:g}."
                 )
             row = {"epoch": epoch + 1, "loss": mean_loss, "seconds": time.monotonic() - started}
-            curve.append(row | after_epoch(epoch + 1))
-            if epoch + 1 == epochs or time.monotonic() - last_saved >= SECONDS_BETWEEN_CHECKPOINTS:
-                save_checkpoint(checkpoint, step, curve)
-                last_saved = time.monotonic()
+            after_epoch(row)
+            curve.append(row)
+            save_at = ranks.once(_save_if_due, checkpoint, step, curve, save_at)
     return curve
+
+
+def _save_if_due(checkpoint: Path, step: Step, curve: Curve, save_at: float) -> float:
+    """Return when the next checkpoint is due."""
+    started = time.monotonic()
+    if started < save_at and len(curve) < step.stage.epochs:
+        return save_at
+    save_checkpoint(checkpoint, step, curve)
+    return started + (time.monotonic() - started) / SHARE_OF_TIME_FOR_CHECKPOINTS
 
 
 @contextmanager

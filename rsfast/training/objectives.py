@@ -1,19 +1,10 @@
 """What training minimises. Logits are fp32, shaped (batch, classes)."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rsfast.inference.frozen import Frozen
 from rsfast.training.settings import Distillation, Stage
-
-
-@dataclass(frozen=True)
-class Teaching:
-    teacher: Frozen
-    settings: Distillation
 
 
 def supervised_loss(

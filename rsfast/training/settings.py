@@ -1,7 +1,7 @@
 """What a stage of training is told to do."""
 
 from dataclasses import dataclass, fields
-from math import inf, isfinite
+from math import cos, inf, isfinite, pi
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from rsfast.augment.chain import Chain
@@ -56,6 +56,21 @@ class Stage(Validated):
     clip_norm: Amount = 0.0  # 0 for no clipping
     label_smoothing: Share = 0.0
     balance: Literal["none", "weights", "sampling"] = "none"
+    early: Share = 0.0  # of the epochs, in which the network sees the images smaller
+    early_zoom: Annotated[float, 0.1, 1] = 0.5  # by this factor
+    average: Share = 0.0  # of the epochs: the result is the mean of the weights after each of the last
+
+    def rate_at(self, step: int, steps: int) -> float:
+        warm_up = round(self.warm_up * steps)
+        if step < warm_up:
+            return self.learning_rate * (step + 1) / warm_up
+        if self.decay == "constant":
+            return self.learning_rate
+        return self.learning_rate * (1 + cos(pi * (step - warm_up) / (steps - warm_up))) / 2
+
+    def zoom_at(self, epoch: int) -> float:
+        """The last epoch is always at full size, for BatchNorm's sake."""
+        return self.early_zoom if epoch < min(round(self.early * self.epochs), self.epochs - 1) else 1.0
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,31 @@
-"""One training step: gather, augment, teacher, student, loss, backward, AdamW."""
+"""One training step: gather, augment, network, loss, backward, AdamW."""
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from rsfast.models.network import Network
-from rsfast.runtime.device import Runtime
+from rsfast.runtime.device import Precision, Runtime, has_bf16
 from rsfast.runtime.graphs import Replayed
+from rsfast.training.cpu import swap
 from rsfast.training.feed import Draw, Feed
-from rsfast.training.objectives import Teaching, distillation_loss, supervised_loss
-from rsfast.training.settings import Stage
+from rsfast.training.objectives import distillation_loss, supervised_loss
+from rsfast.training.settings import Distillation, Stage
+from rsfast.training.teacher_logits import TeacherLogits
+
+# Less training does not repay a minute or two of compiling. An estimate, not a measurement.
+PIXELS_WORTH_COMPILING = 500_000 * 256**2
+
+
+@dataclass(frozen=True)
+class Teaching:
+    logits: TeacherLogits
+    settings: Distillation
 
 
 class Step:
@@ -22,35 +36,70 @@ class Step:
     ) -> None:
         self.network = network.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.feed, self.stage, self.teaching = feed, stage, teaching
-        self.runtime = runtime.for_training(network)
+        pixels = stage.epochs * feed.steps * feed.batch_size * math.prod(network.architecture.size)
+        worth_compiling = pixels >= PIXELS_WORTH_COMPILING * runtime.ranks.count
+        self.runtime = replace(
+            runtime, precision=precision_for(network, runtime), compile=runtime.compile and worth_compiling
+        )
+        self._module = self._trainable()
         self.optimizer = self._optimizer()
+        self.average: dict[str, Tensor] = {}  # of the weights after each of the last epochs
         self._class_weights = self._inverse_frequencies() if stage.balance == "weights" else None
-        self._forward: Callable[[Tensor], Tensor] = network
+        self._forward: Callable[[Tensor, float], Tensor] = self._module
         self._loss = self._objective
-        if runtime.compile:
-            self._forward = torch.compile(network.forward, dynamic=False)
+        if self.runtime.compile:
+            self._forward = torch.compile(self._module, dynamic=False)
             self._loss = torch.compile(self._objective, dynamic=False)
-        self._call = Replayed(self._update) if runtime.graphs else self._update
+        self._updates: dict[float, Callable[..., Tensor]] = {}
 
     def epoch(self, epoch: int) -> Iterator[Tensor]:
         """Take the steps of an epoch, yielding each one's loss, which the next step may overwrite."""
-        self.network.train()
+        self._module.train()
         first, total = epoch * self.feed.steps, self.stage.epochs * self.feed.steps
         schedule = [
-            (step / total, learning_rate(self.stage, step, total))
-            for step in range(first, first + self.feed.steps)
+            (step / total, self.stage.rate_at(step, total)) for step in range(first, first + self.feed.steps)
         ]
         rows = torch.tensor(schedule, device=self.runtime.device)
-        for step, drawn in enumerate(self.feed.draws(epoch)):
-            yield self._call(rows[step], *drawn)
+        update = self._update_at(self.stage.zoom_at(epoch))
+        if self.teaching:
+            for step, (drawn, teacher) in enumerate(self.teaching.logits.with_draws(epoch)):
+                yield update(rows[step], *drawn, teacher)
+        else:
+            for step, drawn in enumerate(self.feed.draws(epoch)):
+                yield update(rows[step], *drawn)
+        # Each rank's BatchNorm has seen only its own part of the batches.
+        self.runtime.ranks.average(each for name, each in self.network.named_buffers() if ".running_" in name)
+        self._average_weights(epoch)
 
-    def _update(self, schedule: Tensor, *drawn: Tensor) -> Tensor:
+    def _trainable(self) -> nn.Module:
+        """The network with the fastest layers that the device has, and in step with the other ranks."""
+        runtime = self.runtime
+        module = swap.with_cpu_kernels(self.network) if _has_cpu_kernels(runtime) else self.network
+        return DistributedDataParallel(module, broadcast_buffers=False) if runtime.ranks.count > 1 else module
+
+    def _update_at(self, zoom: float) -> Callable[..., Tensor]:
+        if zoom not in self._updates:
+            update = partial(self._update, zoom)
+            self._updates = {
+                zoom: Replayed(update) if self.runtime.graphs else update
+            }  # frees the last graph
+        return self._updates[zoom]
+
+    def _update(
+        self,
+        zoom: float,
+        schedule: Tensor,
+        buffer: Tensor,
+        offsets: Tensor,
+        labels: Tensor,
+        table: Tensor,
+        teacher: Tensor | None = None,
+    ) -> Tensor:
         progress, rate = schedule.unbind()
-        images, targets = self.feed.batch(Draw(*drawn))
-        teacher_logits = self.teaching.teacher(images) if self.teaching else None
+        images, targets = self.feed.batch(Draw(buffer, offsets, labels, table))
         with self.runtime.autocast():
-            logits = self._forward(images)
-        loss = self._loss(logits.float(), targets, teacher_logits, progress)
+            logits = self._forward(self.runtime.ranks.part(images), zoom)
+        loss = self._loss(self.runtime.ranks.whole(logits.float()), targets, teacher, progress)
         self.optimizer.zero_grad()
         loss.backward()
         if self.stage.clip_norm:
@@ -63,8 +112,18 @@ class Step:
     def _objective(self, logits: Tensor, targets: Tensor, teacher: Tensor | None, progress: Tensor) -> Tensor:
         loss = supervised_loss(logits, targets, self.network, self.stage, self._class_weights)
         if self.teaching and teacher is not None:
-            return distillation_loss(loss, logits, teacher, self.teaching.settings, progress)
+            return distillation_loss(loss, logits, teacher.float(), self.teaching.settings, progress)
         return loss
+
+    def _average_weights(self, epoch: int) -> None:
+        averaged = epoch + 1 - self.stage.epochs + round(self.stage.average * self.stage.epochs)
+        if averaged < 1:
+            return
+        for name, now in self.network.state_dict().items():
+            if now.is_floating_point():
+                self.average[name] = self.average.get(name, now).lerp(now, 1 / averaged)
+        if epoch + 1 == self.stage.epochs:
+            self.network.load_state_dict(self.average, strict=False)
 
     def _optimizer(self) -> torch.optim.AdamW:
         head = self.network.head_parameters()
@@ -84,10 +143,11 @@ class Step:
         return torch.where(present, counts.sum() / (present.sum() * counts), 1.0)
 
 
-def learning_rate(stage: Stage, step: int, total: int) -> float:
-    warm_up = round(stage.warm_up * total)
-    if step < warm_up:
-        return stage.learning_rate * (step + 1) / warm_up
-    if stage.decay == "constant":
-        return stage.learning_rate
-    return stage.learning_rate * (1 + math.cos(math.pi * (step - warm_up) / (total - warm_up))) / 2
+def precision_for(network: nn.Module, runtime: Runtime) -> Precision:
+    if _has_cpu_kernels(runtime):
+        return "bf16" if has_bf16(runtime.device) else "fp32"
+    return runtime.for_stock_layers(network).precision
+
+
+def _has_cpu_kernels(runtime: Runtime) -> bool:
+    return runtime.device.type == "cpu" and not swap.obstacle()

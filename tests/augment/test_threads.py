@@ -27,7 +27,7 @@ def three_threads():
 @pytest.fixture(params=["openmp", "python"])
 def either_pool(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+        monkeypatch.setattr(threads, "openmp_parallel", lambda: None)
 
 
 def make_batch(_=None):
@@ -42,7 +42,7 @@ def make_batch(_=None):
 
 @linux_only
 def test_the_openmp_pool_is_pytorchs():
-    assert threads._openmp_parallel() is not None
+    assert threads.openmp_parallel() is not None
 
 
 @pytest.mark.usefixtures("either_pool")

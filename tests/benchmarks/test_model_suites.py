@@ -29,6 +29,8 @@ def test_training_contenders_do_the_same_work(suite, monkeypatch):
     monkeypatch.setitem(TEACHERS, "teacher", (NET, OTHER_NET))
     monkeypatch.setattr(training, "BATCHES_IN_DATA", 2)
     rows = rsfast.bench(suite, NET, images=64, device="cpu")["rows"]
-    assert [row["implementation"] for row in rows] == ["rsfast", "tuned", "plain"]
+    losses = {row["implementation"]: row["loss"] for row in rows}
     assert {row["images"] for row in rows} == {320}
-    assert [row["loss"] for row in rows] == pytest.approx([rows[0]["loss"]] * 3, rel=0.2)
+    assert [losses["tuned"], losses["plain"]] == pytest.approx([losses["rsfast"]] * 2, rel=0.2)
+    if suite == "distill":
+        assert losses["rsfast"] == losses["rsfast, stored logits"] > losses["rsfast, no teacher"]

@@ -24,7 +24,8 @@ def test_peers_give_the_logits_at_their_precision(monkeypatch, precision, names,
     batch = random_images(model.card, 7)
     peers = engine_peers(model, batch, precision)
     assert list(peers) == names
-    for forward in peers.values():
+    for prepare in peers.values():
+        forward = prepare()
         for count in 7, 1, 4:
             found, expected = forward(batch[:count]), model(batch[:count])
             assert found.shape == expected.shape

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from rsfast.augment import numba_kernels
+from rsfast.benchmarks import self_checks
 from rsfast.cli.main import main
 from tests.small import NET, OTHER_NET
 
@@ -93,3 +95,18 @@ def test_the_demo_learns_and_stays_apart(run, home):
     assert min(result["test"]["oa"], result["teacher"]["test"]["oa"]) > 0.7
     assert [path.name for path in home.iterdir()] == ["demo"]
     assert json.loads(run(f"evaluate {result['model']} --json"))["test"] == result["test"]
+
+
+def test_doctor_checks_the_kernels_and_says_why_a_path_is_off(run):
+    paths = {each["name"]: each for each in json.loads(run("doctor --device cpu --json"))["paths"]}
+    assert not paths["GPU"]["active"]
+    assert paths["GPU"]["reason"]
+    assert 0 < paths["augmentation kernels (numba)"]["error"] < 1e-4
+    assert 0 < paths["frozen models (OpenVINO)"]["error"] < 1e-3
+
+
+def test_doctor_fails_on_a_wrong_kernel(run, monkeypatch):
+    augment = numba_kernels.augment
+    monkeypatch.setattr(numba_kernels, "augment", lambda *arguments: 0.95 * augment(*arguments))
+    monkeypatch.setattr(self_checks, "MODEL", NET)
+    assert "here: augmentation kernels (numba)." in run("doctor --device cpu", fails=True)

@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from rsfast.benchmarks.subjects import subject
-from rsfast.inference import frozen
 from rsfast.inference.folding import fold_batch_norms
-from rsfast.inference.frozen import Frozen, freeze, freeze_at_least_precision, freeze_for_scoring
+from rsfast.inference.frozen import freeze, freeze_for_scoring
 from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.device import choose_runtime
@@ -77,21 +76,6 @@ signal.raise_signal(signal.SIGINT)
         "KeyboardInterrupt"
         in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     )
-
-
-@pytest.mark.parametrize(("flipped", "precision"), [(1, "bf16"), (2, "fp32")])
-def test_bf16_is_used_only_where_its_labels_agree(monkeypatch, flipped, precision):
-    def fake(model, runtime, shape, images, precision="fp32"):
-        logits = torch.tensor([[1.0, 0.0]]).repeat(300, 1)
-        logits[: flipped * (precision == "bf16"), 1] = 2
-        return Frozen(lambda _: logits, "fake", precision)
-
-    monkeypatch.setattr(frozen, "freeze", fake)
-    monkeypatch.setattr(frozen, "has_bf16", lambda _: True)
-    chosen = freeze_at_least_precision(
-        None, choose_runtime("cpu"), (300, 1, 1), 0, [torch.zeros(300, 1, 1, 1)]
-    )
-    assert chosen.precision == precision
 
 
 @pytest.mark.gpu

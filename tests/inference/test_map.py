@@ -618,3 +618,14 @@ def test_killed_processes_leave_no_map_and_the_next_one_finishes_it(
     for key in "path", "preview":
         assert resumed[key].read_bytes() == unbroken[key].read_bytes()
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("name", ["map.png", "map.qml"])
+def test_a_file_of_the_users_beside_the_map_is_never_replaced(make_map, tmp_path, name):
+    scene = write_scene(tmp_path / "scene.tif", picture(64, 64))
+    make_map(scene)
+    make_map(scene, stride=16)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(RsfastError, match="is in the way"):
+        make_map(scene)
+    assert (tmp_path / name).read_text() == "mine"

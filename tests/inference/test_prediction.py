@@ -1,14 +1,16 @@
 import csv
 import shutil
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import rsfast
 from rsfast import RsfastError
 from rsfast.data.generated import write_scenes
 from rsfast.inference import frozen
-from rsfast.inference.predictor import UnreadableImagesError
+from rsfast.inference.predictor import Predictor, UnreadableImagesError
 from rsfast.models.network import Network
 from rsfast.runtime.files import read_json
 from tests.small import NET, QUICK
@@ -87,3 +89,35 @@ def test_evaluation_refuses_data_of_another_kind(run, tmp_path, classes, options
     other = rsfast.convert(write_scenes(tmp_path / "other", classes, per_class=2, size=32, seed=1), **options)
     with pytest.raises(RsfastError, match=message):
         rsfast.evaluate(run.model, other)
+
+
+def test_rows_reach_the_disk_as_they_are_made_and_an_earlier_table_outlives_a_stop(
+    run, scenes, tmp_path, monkeypatch
+):
+    def stopping(predictor, paths, logits, top, made=Predictor._predictions):
+        if lines := partial.read_text().splitlines():
+            raise KeyboardInterrupt(len(lines))
+        return made(predictor, paths, logits, top)
+
+    out, partial = tmp_path / "labels.csv", tmp_path / "labels.partial.csv"
+    out.write_text("earlier")
+    monkeypatch.setitem(frozen.PIXELS_PER_BATCH, "cpu", 16 * 24**2)
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictor, "_predictions", stopping)
+        with pytest.raises(KeyboardInterrupt, match="17"):
+            rsfast.predict(run.model, scenes, out=out, device="cpu")
+    assert out.read_text() == "earlier"
+    rsfast.predict(run.model, scenes, out=out, device="cpu")
+    assert (len(out.read_text().splitlines()), partial.exists()) == (91, False)
+
+
+def test_averaging_over_turns_makes_the_answer_the_same_however_the_tile_lies(run, scenes, tmp_path):
+    tile = Image.open(next(scenes.rglob("*.png"))).resize((24, 24))
+    for turn in Image.Transpose:
+        tile.transpose(turn).save(tmp_path / f"{turn.name}.png")
+    model, tiles = rsfast.load_model(run.model, device="cpu"), list(tmp_path.glob("*.png"))
+    plain, averaged = (
+        [each["confidence"] for each in model.predict(tiles, tta=tta)] for tta in (False, True)
+    )
+    assert np.ptp(averaged) < 1e-6 < np.ptp(plain) / 10
+    assert rsfast.evaluate(run.model, tta=True)["test"]["samples"] == run.test["samples"]

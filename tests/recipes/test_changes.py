@@ -64,3 +64,16 @@ def test_fast_bounds_the_batch_of_large_images_on_a_cpu_unless_it_was_given():
 def test_bad_settings_are_named(changes, message):
     with pytest.raises(RsfastError, match=message):
         changes.apply("fast")
+
+
+def test_small_data_gets_more_epochs_unless_they_were_given():
+    recipe = Changes(set={"epochs": 10, "least_views": 6000}).apply("fast")
+    assert [recipe.stages(images)[0].epochs for images in (5000, 600, 300, 10)] == [10, 10, 20, 30]
+    for given in Changes(epochs=10), Changes(set={"epochs": 10}):
+        assert given.apply("fast").stages(10)[0].epochs == 10
+
+
+def test_only_pretrained_networks_enlarge_only_small_tiles():
+    recipe = Changes().apply("fast")
+    assert [recipe.input_side(side, pretrained=True) for side in (32, 64, 100, 256)] == [64, 128, 128, 256]
+    assert recipe.input_side(64, pretrained=False) == 64

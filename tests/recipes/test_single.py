@@ -1,4 +1,5 @@
 import csv
+import math
 import shutil
 
 import numpy as np
@@ -36,7 +37,7 @@ def interrupt_at(monkeypatch, epochs_started):
         return epoch(step, number)
 
     monkeypatch.setattr(Step, "epoch", interrupted)
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(loop, "SHARE_OF_TIME_FOR_CHECKPOINTS", math.inf)
     return started
 
 
@@ -276,3 +277,19 @@ def test_multi_band_counts_from_conversion_to_prediction(tmp_path):
 def test_pretrained_weights_learn_real_imagery_quickly(real_data):
     data = rsfast.convert("eurosat", source=real_data / "EuroSAT.zip")
     assert rsfast.train(data, model="mbv2", train_ratio=0.05, epochs=3).test["oa"] > 0.85
+
+
+def test_one_class_is_refused(scenes, tmp_path):
+    shutil.copytree(scenes / "lake", tmp_path / "lakes" / "lake")
+    with pytest.raises(RsfastError, match="has one class"):
+        rsfast.train(rsfast.convert(tmp_path / "lakes"), model=NET, **QUICK)
+
+
+def test_tensorboard_gets_the_curves(data):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run = rsfast.train(model=NET, tensorboard=True, **QUICK | {"epochs": 3})
+    logged = events.EventAccumulator(str(run.path / "tensorboard" / "step-1")).Reload()
+    for name in "loss", "validation_oa":
+        assert {each.step: each.value for each in logged.Scalars(name)} == pytest.approx(
+            {int(row["epoch"]): float(row[name]) for row in curves(run)}
+        )

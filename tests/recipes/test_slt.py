@@ -4,8 +4,8 @@ import torch
 import rsfast
 from rsfast import RsfastError
 from rsfast.models.model_file import read_model
+from rsfast.models.network import Network
 from rsfast.recipes.slt import member_names
-from rsfast.training.step import Step
 from tests.small import NET, OTHER_NET, QUICK, same_weights
 
 TEACHERS = [OTHER_NET, NET, "hscnn"]
@@ -66,17 +66,14 @@ def test_distill_uses_what_teach_last_made_and_says_so(data, home, capsys):
 
 
 def test_teacher_and_student_see_the_same_batch(data, monkeypatch):
-    teacher, seen, initialise = rsfast.teach(teachers=NET, **QUICK), [], Step.__init__
+    teacher, seen, forward = rsfast.teach(teachers=OTHER_NET, **QUICK), [], Network.forward
 
-    def watched(step, network, feed, stage, runtime, teaching):
-        network.register_forward_pre_hook(
-            lambda module, inputs: seen.append(inputs[0]) if module.training else None
-        )
-        forward = teaching.teacher.forward
-        object.__setattr__(teaching.teacher, "forward", lambda images: seen.append(images) or forward(images))
-        initialise(step, network, feed, stage, runtime, teaching)
+    def watched(network, images, zoom=1.0):
+        if len(images) == QUICK["batch_size"]:
+            seen.append(images)
+        return forward(network, images, zoom)
 
-    monkeypatch.setattr(Step, "__init__", watched)
+    monkeypatch.setattr(Network, "forward", watched)
     rsfast.distill(student=NET, teachers=[teacher.model], recipe="slt", **QUICK)
     assert len(seen) == 10
     assert all(map(torch.equal, seen[::2], seen[1::2]))

@@ -1,9 +1,11 @@
 import copy
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rsfast.augment import augmenter
@@ -15,8 +17,9 @@ from rsfast.recipes.start import start_model
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import Runtime, choose_runtime
 from rsfast.training import step as step_module
-from rsfast.training.objectives import Teaching
-from rsfast.training.step import Step, learning_rate
+from rsfast.training.cpu import swap
+from rsfast.training.step import Step, Teaching
+from rsfast.training.teacher_logits import TeacherLogits
 from tests.small import NET, OTHER_NET
 
 STAGE = replace(
@@ -24,11 +27,13 @@ STAGE = replace(
 )
 
 
-def make_step(data, runtime, stage=STAGE):
-    study = Study(data, runtime, pretrained=False)
+def make_step(data, runtime, stage=STAGE, seed=0):
+    study = Study(data, runtime, seed=seed, pretrained=False)
     teacher = freeze(subject(OTHER_NET, 32, classes=3), runtime, (16, 32, 32), images=0)
     network = start_model(study, FAST, NET).networks[0]
-    return Step(network, study.feed(stage), stage, runtime, Teaching(teacher, FAST.distillation))
+    feed = study.feed(stage)
+    teaching = Teaching(TeacherLogits(lambda: teacher, feed, runtime, folder=None), FAST.distillation)
+    return Step(network, feed, stage, runtime, teaching)
 
 
 def losses(step):
@@ -59,15 +64,22 @@ class Recorded:
 
 
 @pytest.fixture
-def recorded_step(data, monkeypatch):
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(swap, "obstacle", lambda: "a GPU trains stock layers")
+    monkeypatch.setattr(step_module, "PIXELS_WORTH_COMPILING", 0)
+
+
+@pytest.fixture
+def recorded_step(data, monkeypatch, as_on_a_gpu):
     monkeypatch.setattr(augmenter, "fastest_route", lambda _: "reference")  # numba cannot be recorded
+    monkeypatch.setattr(step_module, "Replayed", Recorded)
     step = make_step(data, Runtime(torch.device("cpu")))
-    step._call = Recorded(step._update)
+    step.runtime = replace(step.runtime, graphs=True)
     return step
 
 
 def test_a_recorded_step_goes_on_like_the_eager_one(data, recorded_step):
-    eager = make_step(data, recorded_step.runtime)
+    eager = make_step(data, Runtime(torch.device("cpu")))
     torch.testing.assert_close(losses(recorded_step), losses(eager), rtol=0, atol=1e-6)
     torch.testing.assert_close(
         recorded_step.network.state_dict(), eager.network.state_dict(), rtol=0, atol=1e-6
@@ -80,17 +92,42 @@ def test_recording_notices_a_value_read_back(recorded_step, monkeypatch):
         losses(recorded_step)
 
 
-def test_the_step_compiles_whole(data, monkeypatch):
+def test_the_step_compiles_whole_and_once_for_all_seeds(data, monkeypatch, as_on_a_gpu):
     """Dynamo and AOTAutograd as on a GPU; only Inductor's code generation is left out."""
-    compile = torch.compile
-    monkeypatch.setattr(
-        torch,
-        "compile",
-        lambda function, **options: compile(function, backend="aot_eager", fullgraph=True, **options),
-    )
+    compile, backend = torch.compile, CompileCounterWithBackend("aot_eager")
+    monkeypatch.setattr(torch, "compile", partial(compile, backend=backend, fullgraph=True))
     runtime = Runtime(torch.device("cpu"))
     compiled = losses(make_step(data, replace(runtime, compile=True)))
     torch.testing.assert_close(compiled, losses(make_step(data, runtime)), rtol=0.01, atol=0)
+    assert backend.frame_count == 2  # the network and the loss
+    losses(make_step(data, replace(runtime, compile=True), seed=1))
+    assert backend.frame_count == 2
+
+
+def test_a_short_run_is_not_compiled(data):
+    runtime = Runtime(torch.device("cpu"), compile=True)
+    assert not make_step(data, runtime).runtime.compile
+    assert make_step(data, runtime, replace(STAGE, epochs=10**6)).runtime.compile
+
+
+def test_averaging_gives_the_mean_of_the_last_epochs_weights(data):
+    runtime, stage = Runtime(torch.device("cpu")), replace(STAGE, epochs=5, decay="constant")
+    plain, history = make_step(data, runtime, stage), []
+    for epoch in range(stage.epochs):
+        list(plain.epoch(epoch))
+        history.append(copy.deepcopy(plain.network.state_dict()))
+    averaging = make_step(data, runtime, replace(stage, average=0.6))
+    losses(averaging)
+    for name, found in averaging.network.state_dict().items():
+        if found.is_floating_point():
+            torch.testing.assert_close(found, torch.stack([each[name] for each in history[2:]]).mean(0))
+
+
+def test_early_epochs_see_smaller_images_and_the_last_never_does(data):
+    step, sides = make_step(data, Runtime(torch.device("cpu")), replace(STAGE, early=1, early_zoom=0.75)), []
+    step._module.body.register_forward_pre_hook(lambda _, inputs: sides.append(inputs[0].shape[-1]))
+    losses(step)
+    assert sides[:: step.feed.steps] == [24, 24, 32]
 
 
 def test_gradients_stay_bounded_from_a_zero_classifier(data):
@@ -102,11 +139,11 @@ def test_gradients_stay_bounded_from_a_zero_classifier(data):
 
 def test_the_rate_warms_up_and_falls_by_a_cosine():
     stage = replace(STAGE, learning_rate=1, warm_up=0.2)
-    rates = [learning_rate(stage, step, 10) for step in range(10)]
+    rates = [stage.rate_at(step, 10) for step in range(10)]
     assert rates[:3] == [0.5, 1, 1]
     assert rates[6] == pytest.approx(0.5)
     assert rates[9] == pytest.approx((1 + math.cos(math.pi * 7 / 8)) / 2)
-    assert learning_rate(replace(stage, decay="constant"), 9, 10) == 1
+    assert replace(stage, decay="constant").rate_at(9, 10) == 1
 
 
 def test_class_weights_even_out_the_classes(data):
@@ -120,7 +157,7 @@ def test_class_weights_even_out_the_classes(data):
 @pytest.mark.parametrize(
     ("precision", "compiled", "tolerance"), [("fp32", False, 0.005), ("bf16", True, 0.05)]
 )
-def test_the_graphed_step_matches_the_eager_one(data, precision, compiled, tolerance):
+def test_the_graphed_step_matches_the_eager_one(data, precision, compiled, tolerance, as_on_a_gpu):
     eager = Runtime(choose_runtime("cuda").device, precision)
     graphed = make_step(data, replace(eager, compile=compiled, graphs=True))
     torch.testing.assert_close(losses(graphed), losses(make_step(data, eager)), rtol=tolerance, atol=0)

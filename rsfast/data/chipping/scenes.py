@@ -96,7 +96,9 @@ def survey_scenes(reader: SceneReader, paths: Sequence[Path], size: int) -> list
             side = _side(raster, scenes[0].grid, size) if scenes else size
             check_image_size(side, side, raster.count)
             name = composed(path.relative_to(folder).as_posix())
-            scenes.append(Scene(path, name, Grid.of(raster), side, _has_alpha(raster), _has_mask(raster)))
+            scenes.append(
+                Scene(path, name, Grid.of(raster), side, has_alpha_band(raster), has_mask_band(raster))
+            )
     if others := [scene for scene in scenes if scene.side != size]:
         note(
             f"{len(others)} scene(s) are resampled to the {pixel_metres(scenes[0].grid):.3g} m pixels of the "
@@ -112,7 +114,7 @@ def _side(raster: DatasetReader, first: Grid, size: int) -> int:
     return max(1, round(size * wanted / own))
 
 
-def _has_alpha(raster: DatasetReader) -> bool:
+def has_alpha_band(raster: DatasetReader) -> bool:
     """GDAL marks a fourth 8-bit band as alpha unasked. A true one is mostly opaque where not clear."""
     if raster.colorinterp[-1] != ColorInterp.alpha:
         return False
@@ -126,7 +128,7 @@ def _has_alpha(raster: DatasetReader) -> bool:
     return bool(2 * opaque.sum() >= np.count_nonzero(values))
 
 
-def _has_mask(raster: DatasetReader) -> bool:
+def has_mask_band(raster: DatasetReader) -> bool:
     flags = raster.mask_flag_enums[0]
     if raster.colorinterp[0] == ColorInterp.palette:  # its nodata value is lost among the colours
         return MaskFlags.all_valid not in flags

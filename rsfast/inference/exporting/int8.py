@@ -86,9 +86,8 @@ def _seen_and_unseen(card: Card, data: Dataset) -> tuple[np.ndarray, np.ndarray]
             f"--int8 calibrates on the model's training images, and '{data.name}' lacks them. "
             f"Give --data the dataset that it was trained on, '{card.dataset}'."
         )
-    own_test = np.isin(data.hashes, card.tested) if data.content_hash == card.dataset_hash else True
     known_class = np.array([name in card.classes for name in data.classes])[data.labels]
-    unseen = ~seen & own_test & known_class
+    unseen = card.held_out(data) & known_class
     if not unseen.any():
         raise RsfastError(
             f"'{data.name}' has no image of the model's classes that it has not seen, so the accuracy lost "

@@ -5,6 +5,6 @@ Importing this package needs Triton.
 
 from rsfast.inference.fused.engines import fastest_on_gpu
 from rsfast.inference.fused.fusing import fuse_blocks
-from rsfast.inference.fused.health import MOST_ERROR, check_kernels
+from rsfast.inference.fused.health import check_kernels
 
-__all__ = ["MOST_ERROR", "check_kernels", "fastest_on_gpu", "fuse_blocks"]
+__all__ = ["check_kernels", "fastest_on_gpu", "fuse_blocks"]

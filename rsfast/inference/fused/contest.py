@@ -8,7 +8,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
-from rsfast.inference.fused.agreement import exact_result, relative_error, tolerance
+from rsfast.inference.agreement import exact_result, relative_error, tolerance
 from rsfast.inference.fused.memory import Memory
 from rsfast.inference.fused.timing import Forward, Timer
 

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rsfast.inference.fused.agreement import relative_error
+from rsfast.inference.agreement import relative_error
 from rsfast.inference.fused.depthwise import Depthwise
 from rsfast.inference.fused.gate import Gate
 from rsfast.inference.fused.pointwise import Pointwise
 from rsfast.runtime.device import has_bf16
 
-MOST_ERROR = 0.02  # of a sound kernel: a few roundings to bf16
 NARROW, WIDE, SQUEEZED = 24, 40, 6
 IMAGES, HEIGHT, WIDTH = 2, 9, 7
 

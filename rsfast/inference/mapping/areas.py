@@ -15,7 +15,7 @@ def pixel_areas(grid: Grid, columns: np.ndarray, rows: np.ndarray) -> np.ndarray
     unknown = np.full(len(rows), np.nan)
     if not len(rows) or pixel_metres(grid) is None:
         return unknown
-    xs, ys = grid.transform * ((columns + TO_SIDES[0]).ravel(), (rows + TO_SIDES[1]).ravel())
+    xs, ys = grid.transform @ ((columns + TO_SIDES[0]).ravel(), (rows + TO_SIDES[1]).ravel())
     try:
         points = transform(grid.crs, GEOCENTRIC, xs, ys, np.zeros(len(xs)))
     except CPLE_BaseError:  # another planet, or a place off the globe

@@ -37,7 +37,7 @@ def write_map(
         "height": summary["shape"][0],
         "width": summary["shape"][1],
         "crs": scene.crs,
-        "transform": scene.transform * rasterio.Affine.scale(*summary["stride"][::-1]),
+        "transform": scene.transform @ rasterio.Affine.scale(*summary["stride"][::-1]),
         "dtype": dtype,
         "nodata": np.iinfo(dtype).max,
     }

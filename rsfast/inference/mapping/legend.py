@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
+from xml.etree.ElementTree import Comment, Element, ElementTree, SubElement, indent
 
 import numpy as np
 from matplotlib.colors import TABLEAU_COLORS, to_rgb
+
+from rsfast.inference.mapping.outputs import SIGNATURE
 
 Colour = tuple[int, ...]
 
@@ -47,6 +49,7 @@ def write_gdal_names(path: Path, classes: Sequence[str]) -> None:
 def write_qgis_style(path: Path, classes: Sequence[str]) -> None:
     """Without a style, QGIS draws two bands as red and green, whatever colour table the first has."""
     root = Element("qgis", version="3.22.0", styleCategories="Symbology")
+    root.append(Comment(SIGNATURE))
     renderer = SubElement(
         SubElement(root, "pipe"), "rasterrenderer", type="paletted", band="1", opacity="1", alphaBand="-1"
     )

@@ -99,6 +99,7 @@ class Mapper:
     def _make_map(
         self, scene: Scene, outputs: Outputs, options: Options, workspace: Workspace, job: str
     ) -> Summary:
+        outputs.check_companions()
         card = self._model.card
         whole, blocks = self.plan(scene, options.stride)
         doubts = _say(doubts_about(scene, card, blocks))
@@ -150,7 +151,7 @@ class Mapper:
         parts = [FORMAT_VERSION, self._model_hash, self._runtime.device.type, asdict(options)]
         for path in files:
             with path.open("rb") as file:
-                parts.append(file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+                parts.append(file_digest(file, xxhash.xxh3_128).hexdigest())
         return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 

@@ -43,7 +43,7 @@ def _features(map_path: Path, summary: Summary) -> Iterator[dict[str, Any]]:
                 # With a vertex at every cell's corner, neighbours still meet once their sides are bent.
                 patch = shapely.transform(
                     shape(outline).segmentize(1),
-                    lambda xy: np.transpose(map_.transform * tuple(np.minimum(xy.round(), scene_end).T)),
+                    lambda xy: np.transpose(map_.transform @ tuple(np.minimum(xy.round(), scene_end).T)),
                 )
                 yield {
                     "type": "Feature",

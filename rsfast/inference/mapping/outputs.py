@@ -6,6 +6,8 @@ from pathlib import Path
 
 from rsfast.runtime.errors import RsfastError
 
+SIGNATURE = "rsfast map"
+
 
 @dataclass(frozen=True)
 class Outputs:
@@ -43,3 +45,12 @@ class Outputs:
                     raise RsfastError(
                         f"Writing {output} would overwrite {each}, an input. Choose another name."
                     )
+
+    def check_companions(self) -> None:
+        """The user named only the map, so a new one replaces no file beside it that is not ours."""
+        for path in self.preview, self.qgis_style:
+            if path.exists() and SIGNATURE.encode() not in path.read_bytes():
+                raise RsfastError(
+                    f"{path} is in the way of the new map's files, and is not as rsfast wrote it. "
+                    "Move it, or choose another --out."
+                )

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from rsfast.inference.mapping.legend import WHITE, class_colours, printable
+from rsfast.inference.mapping.outputs import SIGNATURE
 from rsfast.inference.mapping.summary import Area, Summary
 
 SIDE_PIXELS, DPI = 900, 100
@@ -33,7 +34,9 @@ def write_preview(path: Path, map_path: Path, summary: Summary) -> None:
 
     found = [(value, *item) for value, item in enumerate(summary["areas"].items()) if item[1]["cells"]]
     listed = sorted(found, key=lambda each: -each[2]["share"])[:MOST_IN_LEGEND]
-    entries = [Patch(color=colours[value] / 255, label=_entry(value, *rest)) for value, *rest in listed]
+    entries = [
+        Patch(color=colours[value] / 255, label=_entry(value, name, area)) for value, name, area in listed
+    ]
     if left_out := len(found) - len(listed):
         entries[-1] = Patch(color="white", label=f"and {left_out + 1} smaller classes")
     legend = axes.legend(
@@ -48,7 +51,13 @@ def write_preview(path: Path, map_path: Path, summary: Summary) -> None:
         text.set(parse_math=False, usetex=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the entry's number still identifies the class
-        figure.savefig(path, dpi=DPI, bbox_inches="tight", pil_kwargs={"compress_level": 3})
+        figure.savefig(
+            path,
+            dpi=DPI,
+            bbox_inches="tight",
+            metadata={"Software": SIGNATURE},
+            pil_kwargs={"compress_level": 3},
+        )
 
 
 def _entry(value: int, name: str, area: Area) -> str:

@@ -15,7 +15,7 @@ from rasterio.enums import ColorInterp
 from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
 from rasterio.windows import Window
 
-from rsfast.data.chipping.scenes import CACHE_BYTES, _has_alpha, _has_mask
+from rsfast.data.chipping.scenes import CACHE_BYTES, has_alpha_band, has_mask_band
 from rsfast.data.decoding import ALPHA, Decoded, read_raster, storable
 from rsfast.data.ground import Grid
 from rsfast.data.layout import Layout, valid
@@ -41,11 +41,11 @@ class Scene:
         self.tile_height = raster.block_shapes[0][0]
         self._refuse_unfit_file()
         with self._naming_errors():
-            corner = read_raster(raster, Window(0, 0, 1, 1), _has_alpha(raster))
-            self._bands = [position + 1 for position in layout._band_positions(corner)]
+            corner = read_raster(raster, Window(0, 0, 1, 1), has_alpha_band(raster))
+            self._bands = [position + 1 for position in layout.band_positions(corner)]
         alpha = corner.bands.index(ALPHA) + 1 if ALPHA in corner.bands else None
         self._alpha = None if alpha in self._bands else alpha  # what the model reads is a measurement
-        self._has_mask = _has_mask(raster)
+        self._has_mask = has_mask_band(raster)
         self.pixel_bytes = len(self._bands) * np.dtype(raster.dtypes[0]).itemsize
 
     def read(self, window: Window) -> Pixels:

@@ -13,9 +13,9 @@ from torch import nn
 pytest.importorskip("triton")
 
 from rsfast.benchmarks.subjects import subject
+from rsfast.inference.agreement import relative_error
 from rsfast.inference.folding import fold_batch_norms
 from rsfast.inference.fused import memory
-from rsfast.inference.fused.agreement import relative_error
 from rsfast.inference.fused.blocks import FusedBlock, Stages
 from rsfast.inference.fused.engines import fastest_on_gpu
 from rsfast.inference.fused.fusing import fuse_blocks

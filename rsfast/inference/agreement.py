@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+MOST_ERROR = 0.02  # of a sound kernel: a few roundings to bf16
 # A route may stray from exact fp32 twice as far as the stock module does, plus a few roundings.
 STOCK_ERRORS = 2
 ROUNDINGS = {torch.float32: 2**-9, torch.float16: 2**-9, torch.bfloat16: 2**-7}  # TF32 has fp16's digits
@@ -28,3 +29,8 @@ def exact_result(stock: nn.Module, given: Tensor) -> Tensor:
 
 def tolerance(stock_error: float, dtype: torch.dtype) -> float:
     return STOCK_ERRORS * stock_error + ROUNDINGS[dtype]
+
+
+def same_logits(found: Tensor, expected: Tensor) -> bool:
+    """Equal but for rounding; the bound leaves room for the TF32 that GPUs use in fp32 convolutions."""
+    return relative_error(found, expected) <= MOST_ERROR / 2

@@ -1,0 +1,22 @@
+"""Arguments that several functions of the API take in more than one form."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rsfast.data.dataset import Dataset
+
+Data = Dataset | str | Path | None
+Models = str | Path | Sequence[str | Path] | None
+
+
+def model_list(models: Models) -> list[str] | None:
+    """Models as a list, or as the command line's "a,b,c"."""
+    if isinstance(models, Path):
+        return [model_name(models)]
+    if isinstance(models, str):
+        return [name.strip() for name in models.split(",") if name.strip()]
+    return None if models is None else [model_name(name) for name in models]
+
+
+def model_name(model: str | Path) -> str:
+    return str(model.absolute()) if isinstance(model, Path) else model

@@ -1,0 +1,75 @@
+"""Which fast paths work on this machine, and whether their kernels agree with their references."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from rsfast.augment.augmenter import fastest_route
+from rsfast.benchmarks import self_checks
+from rsfast.inference.agreement import MOST_ERROR
+from rsfast.runtime.device import Runtime, choose_runtime, has_bf16
+from rsfast.runtime.errors import RsfastError, require
+from rsfast.training.cpu import swap
+
+EXTRAS = {
+    "FFCV loader": ("ffcv", "ffcv"),
+    "DALI loader": ("nvidia.dali", "dali"),
+    "TensorBoard": ("torch.utils.tensorboard", "tensorboard"),
+}
+
+
+def doctor(device: str | None = None) -> dict[str, Any]:
+    """`paths` has a row for each fast path: `active`, the `reason` if not, and any kernels' `error`."""
+    runtime = choose_runtime(device)
+    paths = _gpu_paths(runtime) if runtime.device.type == "cuda" else _cpu_paths(runtime)
+    paths += [
+        _path(
+            f"augmentation kernels ({fastest_route(runtime.device)})",
+            None,
+            partial(self_checks.of_chain, runtime),
+        ),
+        _path("bf16", None if has_bf16(runtime.device) else "this hardware does not compute in it"),
+        *(_path(name, _missing(*extra)) for name, extra in EXTRAS.items()),
+    ]
+    return {"environment": runtime.describe(), "paths": paths, "ok": not any(each["wrong"] for each in paths)}
+
+
+def _cpu_paths(runtime: Runtime) -> list[dict[str, Any]]:
+    no_openvino = None if find_spec("openvino") else "the openvino package is not installed"
+    return [
+        _path("GPU", "PyTorch sees none, or --device chose the CPU"),
+        _path("training kernels (numba)", swap.obstacle(), self_checks.of_cpu_training),
+        _path("frozen models (OpenVINO)", no_openvino, partial(self_checks.of_frozen, runtime)),
+    ]
+
+
+def _gpu_paths(runtime: Runtime) -> list[dict[str, Any]]:
+    eager = None if runtime.graphs else "RSFAST_EAGER is set"
+    no_triton = eager or (None if runtime.compile else "Triton is not installed")
+    return [
+        _path("GPU", None),
+        _path("CUDA graphs", eager),
+        _path("torch.compile", no_triton),
+        _path("frozen-model kernels (Triton)", no_triton, partial(self_checks.of_fused_kernels, runtime)),
+        _path("frozen models", None, partial(self_checks.of_frozen, runtime)),
+    ]
+
+
+def _path(name: str, obstacle: str | None, check: Callable[[], float] | None = None) -> dict[str, Any]:
+    row = {"name": name, "active": obstacle is None, "reason": obstacle, "error": None, "wrong": False}
+    if obstacle or not check:
+        return row
+    try:
+        error = check()
+    except Exception as failure:  # to report it is this command's job
+        return row | {"active": False, "reason": f"{type(failure).__name__}: {failure}", "wrong": True}
+    return row | {"error": error, "wrong": not error <= MOST_ERROR}
+
+
+def _missing(module: str, extra: str) -> str | None:
+    try:
+        require(module, extra)
+    except RsfastError as error:
+        return str(error)
+    return None

@@ -1,0 +1,89 @@
+"""The processes that `torchrun` starts for one job. A lone process is a group of one."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from rsfast.runtime.console import console
+from rsfast.runtime.errors import RsfastError
+
+# Under `reproduce` a rank waits for whole runs. If one dies, it is torchrun that ends the others.
+LONGEST_WAIT = timedelta(days=30)
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    own: int = 0
+    count: int = 1
+
+    @classmethod
+    def join(cls, device: torch.device) -> "Ranks":
+        if os.environ.get("WORLD_SIZE", "1") == "1" or "MASTER_ADDR" not in os.environ:
+            return cls()
+        if not distributed.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            distributed.init_process_group(backend, timeout=LONGEST_WAIT)
+            atexit.register(distributed.destroy_process_group)
+        console.quiet = distributed.get_rank() > 0  # one voice is enough
+        return cls(distributed.get_rank(), distributed.get_world_size())
+
+    @property
+    def leads(self) -> bool:
+        return self.own == 0
+
+    def once(
+        self, action: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> _Result:
+        """The leader acts, and all receive its result or its error. This is how a job has one writer."""
+        if self.count == 1:
+            return action(*args, **kwargs)
+        outcome: list[Any] = [None, None]
+        if self.leads:
+            try:
+                outcome[0] = action(*args, **kwargs)
+            except (RsfastError, OSError) as error:
+                outcome[1] = error
+        distributed.broadcast_object_list(outcome)
+        if outcome[1]:
+            raise outcome[1]
+        return outcome[0]
+
+    def collect(self, own: _Result) -> list[_Result]:
+        """Every rank's value, in the order of the ranks."""
+        values = [own] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(values, own)
+        return values
+
+    def part(self, batch: Tensor) -> Tensor:
+        """This rank's part of a batch that divides evenly."""
+        return batch if self.count == 1 else batch.chunk(self.count)[self.own]
+
+    def whole(self, part: Tensor) -> Tensor:
+        """The batch that the ranks' parts make up.
+
+        Every rank is to compute the same loss from it, and DDP to average their gradients. So the gradient
+        that flows back into `part` is multiplied by the number of ranks.
+        """
+        if self.count == 1:
+            return part
+        parts = [part.new_empty(part.shape) for _ in range(self.count)]
+        distributed.all_gather(parts, part.detach().contiguous())
+        parts[self.own] = part.detach() + self.count * (part - part.detach())
+        return torch.cat(parts)
+
+    def average(self, tensors: Iterable[Tensor]) -> None:
+        """In place."""
+        if self.count > 1:
+            for tensor in tensors:
+                distributed.all_reduce(tensor)
+                tensor /= self.count

@@ -1,0 +1,350 @@
+"""BatchNorm in training, with its activation and any squeeze-excite gate after it.
+
+Stock PyTorch passes over the activations some twenty times for these, and keeps three copies. This keeps
+only the input, and works the activation out again wherever it is needed.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rsfast.training.cpu.launch import (
+    Activations,
+    Floats,
+    Team,
+    add_up,
+    block_start,
+    blocked_zeros,
+    empty_channels_last,
+    kernel,
+    nhwc,
+    serial,
+    share_out,
+    team,
+)
+from rsfast.training.cpu.vectors import (
+    LANES,
+    Vector,
+    load,
+    nearest_whole,
+    splat,
+    store,
+    two_to_the,
+    where_less,
+)
+
+ROWS = 8  # pixels that share one load of a block's coefficients and one update of its sums
+LN2 = math.log(2)
+MEAN, SCALE, BIAS, PRECISION = range(4)  # the rows of `affine`
+
+
+class Activation(NamedTuple):
+    """SiLU, or else a clamp."""
+
+    silu: bool = False
+    least: float = -math.inf
+    most: float = math.inf
+
+
+Act = tuple[bool, float, float]  # an Activation as a plain tuple, which numba takes in much faster
+Excite = Callable[[Tensor], Tensor]  # from each image's channel means to its gate
+
+
+class BatchNormAct(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        norm: Any,
+        activation: Activation,
+        excite: Excite | None,
+        *parameters: Tensor,
+    ) -> Tensor:
+        """`parameters` are the norm's weight and bias, and then those of `excite`."""
+        x, act = _pixel_rows(inputs), tuple(activation)
+        state = norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked.view(1)
+        affine = np.empty((4, x.shape[2]), np.float32)
+        _measure(team(), x, *(each.detach().numpy() for each in state), norm.momentum, norm.eps, affine)
+        gate = np.ones((1, x.shape[2]), np.float32)
+        if excite:
+            sums = np.zeros((len(x), x.shape[2]), np.float32)
+            _pool(team(), x, x, False, affine, act, sums)
+            ctx.means = torch.from_numpy(sums / x.shape[1]).requires_grad_()
+            with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+                ctx.gate = excite(ctx.means)
+            gate = ctx.gate.detach().numpy()
+        outputs = empty_channels_last(inputs.shape, inputs.dtype)
+        _normalise(team(), x, affine, act, gate, _pixel_rows(outputs))
+        ctx.save_for_backward(inputs)
+        ctx.rest = affine, act, gate, parameters[2:]
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs,), (affine, act, gate, excite_parameters) = ctx.saved_tensors, ctx.rest
+        x, dy = _pixel_rows(inputs), _pixel_rows(gradients[0])
+        through_gate, d_excite = np.zeros_like(gate), []
+        if excite_parameters:
+            d_gate = torch.zeros(gate.shape)
+            _pool(team(), x, dy, True, affine, act, d_gate.numpy())
+            d_means, *d_excite = torch.autograd.grad(ctx.gate, (ctx.means, *excite_parameters), d_gate)
+            through_gate = d_means.numpy() / x.shape[1]
+        d_inputs = empty_channels_last(inputs.shape, inputs.dtype)
+        d_norm = np.zeros((2, x.shape[2]), np.float32)
+        _differentiate(team(), x, dy, affine, act, gate, through_gate, _pixel_rows(d_inputs), d_norm)
+        d_bias, d_weight = map(torch.from_numpy, d_norm)
+        return d_inputs, None, None, None, d_weight, d_bias, *d_excite
+
+
+def _pixel_rows(tensor: Tensor) -> Activations:
+    return nhwc(tensor).reshape(len(tensor), -1, tensor.shape[1])
+
+
+@serial
+def _measure(
+    team: Team,
+    x: Activations,
+    weight: Floats,
+    bias: Floats,
+    running_mean: Floats,
+    running_variance: Floats,
+    batches: Any,
+    momentum: float,
+    eps: float,
+    affine: Floats,
+) -> None:
+    images, pixels, channels = x.shape
+    moments, count = np.zeros((2, channels), np.float32), images * pixels
+    for block in range(
+        0, channels, LANES
+    ):  # measuring from the first pixel keeps the variance from cancelling
+        store(affine, block_start(block, channels), load(x, block_start(block, channels)))
+    sums = blocked_zeros(team[1], 2, channels)
+    share_out(team, _sum_moments, images, (x, affine, sums))
+    add_up(sums, moments)
+    for channel in range(channels):
+        offset = moments[0, channel] / count
+        variance = max(moments[1, channel] / count - offset * offset, 0.0)
+        affine[MEAN, channel] += offset
+        affine[PRECISION, channel] = 1 / math.sqrt(variance + eps)
+        affine[SCALE, channel] = weight[channel] * affine[PRECISION, channel]
+        affine[BIAS, channel] = bias[channel]
+        running_mean[channel] += momentum * (affine[MEAN, channel] - running_mean[channel])
+        running_variance[channel] += momentum * (variance * count / (count - 1) - running_variance[channel])
+    batches[0] += 1
+
+
+@serial
+def _pool(
+    team: Team, x: Activations, weights: Activations, weighted: bool, affine: Floats, act: Act, pooled: Floats
+) -> None:
+    """Each image's sums of the activation, or of its products with `weights`."""
+    images, _, channels = x.shape
+    sums = blocked_zeros(1, images, channels)
+    share_out(team, _sum_activations, images, (x, weights, weighted, affine, act, sums))
+    add_up(sums, pooled)
+
+
+@serial
+def _normalise(team: Team, x: Activations, affine: Floats, act: Act, gate: Floats, y: Activations) -> None:
+    share_out(team, _write_outputs, len(x), (x, affine, act, gate, y))
+
+
+@serial
+def _differentiate(
+    team: Team,
+    x: Activations,
+    dy: Activations,
+    affine: Floats,
+    act: Act,
+    gate: Floats,
+    through_gate: Floats,
+    dx: Activations,
+    gradients: Floats,
+) -> None:
+    """Fill `dx`, and `gradients` with those of the bias and the weight."""
+    images, pixels, channels = x.shape
+    sums = blocked_zeros(team[1], 2, channels)
+    share_out(team, _sum_gradients, images, (x, dy, affine, act, gate, through_gate, sums))
+    add_up(sums, gradients)
+    through_statistics = np.empty((2, channels), np.float32)
+    for channel in range(channels):
+        gradients[1, channel] *= affine[PRECISION, channel]
+        through_statistics[0, channel] = gradients[0, channel] / (images * pixels)
+        through_statistics[1, channel] = (
+            gradients[1, channel] * affine[PRECISION, channel] / (images * pixels)
+        )
+    share_out(
+        team, _write_gradients, images, (x, dy, affine, act, gate, through_gate, through_statistics, dx)
+    )
+
+
+@kernel
+def _sum_moments(part: int, start: int, stop: int, x: Activations, origins: Floats, sums: Floats) -> None:
+    (_, pixels, channels), own = x.shape, sums[part]
+    for first in range(start * pixels, stop * pixels, ROWS):
+        for block in range(0, channels, LANES):
+            channel = block_start(block, channels)
+            origin, total, squares = load(origins, channel), splat(0), splat(0)
+            for row in range(first, min(first + ROWS, stop * pixels)):
+                value = load(x, row * channels + channel) - origin
+                total += value
+                squares += value * value
+            _add(own[0], block, total)
+            _add(own[1], block, squares)
+
+
+@kernel
+def _sum_activations(
+    part: int,
+    start: int,
+    stop: int,
+    x: Activations,
+    weights: Activations,
+    weighted: bool,
+    affine: Floats,
+    act: Act,
+    sums: Floats,
+) -> None:
+    _, pixels, channels = x.shape
+    for image in range(start, stop):
+        for first in range(0, pixels, ROWS):
+            for block in range(0, channels, LANES):
+                channel = block_start(block, channels)
+                (mean, scale, bias), total = _coefficients(affine, channel), splat(0)
+                for at in _places(x, image, first, channel):
+                    value = _activated((load(x, at) - mean) * scale + bias, act)
+                    total += value * load(weights, at) if weighted else value
+                _add(sums[0, image], block, total)
+
+
+@kernel
+def _write_outputs(
+    part: int, start: int, stop: int, x: Activations, affine: Floats, act: Act, gate: Floats, y: Activations
+) -> None:
+    _, pixels, channels = x.shape
+    for image in range(start, stop):
+        for first in range(0, pixels, ROWS):
+            for block in range(0, channels, LANES):
+                channel = block_start(block, channels)
+                (mean, scale, bias), factor = _coefficients(affine, channel), _of_image(gate, image, channel)
+                for at in _places(x, image, first, channel):
+                    store(y, at, factor * _activated((load(x, at) - mean) * scale + bias, act))
+
+
+@kernel
+def _sum_gradients(
+    part: int,
+    start: int,
+    stop: int,
+    x: Activations,
+    dy: Activations,
+    affine: Floats,
+    act: Act,
+    gate: Floats,
+    through_gate: Floats,
+    sums: Floats,
+) -> None:
+    _, pixels, channels = x.shape
+    for image in range(start, stop):
+        for first in range(0, pixels, ROWS):
+            for block in range(0, channels, LANES):
+                channel = block_start(block, channels)
+                (mean, scale, bias), d_bias, d_scale = _coefficients(affine, channel), splat(0), splat(0)
+                factor, extra = _of_image(gate, image, channel), _of_image(through_gate, image, channel)
+                for at in _places(x, image, first, channel):
+                    centred = load(x, at) - mean
+                    dz = _before_activation(load(dy, at) * factor + extra, centred * scale + bias, act)
+                    d_bias += dz
+                    d_scale += dz * centred
+                _add(sums[part, 0], block, d_bias)
+                _add(sums[part, 1], block, d_scale)
+
+
+@kernel
+def _write_gradients(
+    part: int,
+    start: int,
+    stop: int,
+    x: Activations,
+    dy: Activations,
+    affine: Floats,
+    act: Act,
+    gate: Floats,
+    through_gate: Floats,
+    through_statistics: Floats,
+    dx: Activations,
+) -> None:
+    _, pixels, channels = x.shape
+    for image in range(start, stop):
+        for first in range(0, pixels, ROWS):
+            for block in range(0, channels, LANES):
+                channel = block_start(block, channels)
+                mean, scale, bias = _coefficients(affine, channel)
+                factor, extra = _of_image(gate, image, channel), _of_image(through_gate, image, channel)
+                by_mean, by_variance = (
+                    load(through_statistics[0], channel),
+                    load(through_statistics[1], channel),
+                )
+                for at in _places(x, image, first, channel):
+                    centred = load(x, at) - mean
+                    dz = _before_activation(load(dy, at) * factor + extra, centred * scale + bias, act)
+                    store(dx, at, (dz - by_mean - centred * by_variance) * scale)
+
+
+@kernel
+def _places(x: Activations, image: int, first: int, channel: int) -> range:
+    """Of one block of channels in the next ROWS pixels."""
+    _, pixels, channels = x.shape
+    corner = (image * pixels + first) * channels + channel
+    return range(corner, corner + min(ROWS, pixels - first) * channels, channels)
+
+
+@kernel
+def _coefficients(affine: Floats, channel: int) -> tuple[Vector, Vector, Vector]:
+    return load(affine[MEAN], channel), load(affine[SCALE], channel), load(affine[BIAS], channel)
+
+
+@kernel
+def _of_image(values: Floats, image: int, channel: int) -> Vector:
+    """Without squeeze-excite, one row serves every image."""
+    return load(values[min(image, len(values) - 1)], channel)
+
+
+@kernel
+def _add(sums: Floats, block: int, value: Vector) -> None:
+    store(sums, block, load(sums, block) + value)
+
+
+@kernel
+def _activated(z: Vector, act: Act) -> Vector:
+    silu, least, most = act
+    return z * _sigmoid(z) if silu else _clamp(z, least, most)
+
+
+@kernel
+def _before_activation(dy: Vector, z: Vector, act: Act) -> Vector:
+    silu, least, most = act
+    if silu:
+        sigmoid = _sigmoid(z)
+        return dy * sigmoid * (1 + z * (1 - sigmoid))
+    return where_less(least, z, where_less(z, most, dy, 0), 0)
+
+
+@kernel
+def _clamp(z: Vector, least: float, most: float) -> Vector:
+    return where_less(z, least, least, where_less(most, z, most, z))  # NaN stays NaN
+
+
+@kernel
+def _sigmoid(z: Vector) -> Vector:
+    """exp(-z) is 2**whole * exp(rest), and with |rest| < 0.35 six Taylor terms come within 3e-6 of that."""
+    power = _clamp(z * (-1 / LN2), -60.0, 60.0)
+    whole = nearest_whole(power)
+    rest = (power - whole) * LN2
+    series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120)))))
+    return 1 / (1 + series * two_to_the(whole))
