@@ -74,7 +74,7 @@ def _is_plain_batch_norm(norm: Any) -> bool:
     )
 
 
-def _norm_before_squeeze(block: Any) -> nn.Module | None:
+def _norm_before_squeeze(block: Any) -> Any:
     if type(block) not in NORM_BEFORE_SQUEEZE or type(block.se) is not SqueezeExcite:
         return None
     norm = getattr(block, NORM_BEFORE_SQUEEZE[type(block)])
