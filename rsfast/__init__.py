@@ -1,6 +1,8 @@
 """Fast training, distillation and inference for remote-sensing scene classification."""
 
+import gc
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from rsfast.api.reproduce import reproduce
     from rsfast.api.training import distill, teach, train, two_speed, update
     from rsfast.augment.chain import Chain
+    from rsfast.inference.predictor import UnreadableImagesError
     from rsfast.runtime.errors import RsfastError
 
 # Imported on first use, because PyTorch takes seconds to load and `rsfast --help` needs none of it.
@@ -36,11 +39,13 @@ _MODULES = {
     "api.report": ("report",),
     "api.reproduce": ("reproduce",),
     "augment.chain": ("Chain",),
+    "inference.predictor": ("UnreadableImagesError",),
     "runtime.errors": ("RsfastError",),
 }
 __all__ = [
     "Chain",
     "RsfastError",
+    "UnreadableImagesError",
     "batches",
     "bench",
     "chips",
@@ -67,8 +72,19 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"rsfast.{module}"), name)
+            return getattr(_imported(f"rsfast.{module}"), name)
     raise AttributeError(f"module 'rsfast' has no attribute '{name}'")
+
+
+def _imported(module: str) -> ModuleType:
+    """Without the collector, which would visit all that PyTorch makes as it loads, again and again."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return import_module(module)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

@@ -18,7 +18,7 @@ from rsfast.training.loop import seeded
 IMAGENET_CLASSES = 1000  # the SLT paper counts parameters with this head
 
 
-def subject(name: str, side: int, classes: int = IMAGENET_CLASSES) -> Classifier:
+def subject(name: str, side: int, classes: int = IMAGENET_CLASSES, least_side: int = 0) -> Classifier:
     """A model by name, one of the teachers (`teacher`, `heavy`), or the user's file at its own size."""
     if names_a_file(name):
         return read_model(Path(name))
@@ -37,7 +37,7 @@ def subject(name: str, side: int, classes: int = IMAGENET_CLASSES) -> Classifier
     )
     with seeded((0,), torch.device("cpu")):
         networks = [
-            build_network(each, card.shape, classes, pretrained=False) for each in TEACHERS.get(name, [name])
+            build_network(each, card.shape, classes, False, least_side) for each in TEACHERS.get(name, [name])
         ]
         model = Classifier(card, networks, [1 / len(networks)] * len(networks))
         # With untouched statistics the activations fade into denormal numbers, which are slow on a CPU.

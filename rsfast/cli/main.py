@@ -1,5 +1,7 @@
 """The `rsfast` program."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -39,6 +41,7 @@ for command in (
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for ASCII locales
+    atexit.register(gc.freeze)  # spares a last collection of all that PyTorch made
     signal.signal(signal.SIGTERM, _leave)
     try:
         app(prog_name="rsfast")

@@ -48,13 +48,11 @@ def predict(
     as_json: JsonFlag = False,
 ) -> None:
     """Label images."""
-    from rsfast.inference.predictor import UnreadableImagesError
-
     try:
         predictions = rsfast.predict(
             model, paths, tta=tta, **given(out=out, top=top, precision=precision, device=device)
         )
-    except UnreadableImagesError as error:
+    except rsfast.UnreadableImagesError as error:
         _print_predictions(error.predictions, out, as_json)
         raise
     _print_predictions(predictions, out, as_json)
