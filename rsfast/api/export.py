@@ -23,7 +23,7 @@ def export(
 
     `int8` calibrates on the model's training images, and may cost `max_loss` of overall accuracy.
     """
-    path = Path(out).absolute()
+    path = Path(out).expanduser().absolute()
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise RsfastError(f"--out takes the name of an .onnx file, not {out}.")
     if not 0 <= max_loss < 1:

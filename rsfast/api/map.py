@@ -27,8 +27,8 @@ def map(
     map as polygons. The same call finishes a job that was interrupted.
     """
     options = Options(stride, min_data, tta)
-    outputs = Outputs(Path(out), Path(geojson) if geojson else None)
+    outputs = Outputs(Path(out).expanduser(), Path(geojson).expanduser() if geojson else None)
     mapper = Mapper(read_model(Path(model)), choose_runtime(device))
     outputs.check_against([model_path(Path(model))])
-    summary = mapper.map(Path(scene), outputs, options)
+    summary = mapper.map(Path(scene).expanduser(), outputs, options)
     return {"path": outputs.map, "preview": outputs.preview, "geojson": outputs.geojson, **summary}

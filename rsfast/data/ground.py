@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 GEOCENTRIC = "EPSG:4978"  # metres from the Earth's centre, so free of any projection's distortion
 NEGLIGIBLE_DISTORTION = 0.01
+# From a pixel's middle to those of its left, right, upper and lower sides.
+TO_SIDES = np.array([[-0.5, 0.5, 0, 0], [0, 0, -0.5, 0.5]])[..., None]
 
 
 class Grid(NamedTuple):
@@ -27,11 +29,16 @@ class Grid(NamedTuple):
         return cls(raster.crs, raster.transform, raster.width, raster.height)
 
 
+def is_georeferenced(scene: "DatasetReader | Grid") -> bool:
+    return bool(scene.crs) and not scene.transform.is_identity and not scene.transform.is_degenerate
+
+
 def pixel_metres(scene: "DatasetReader | Grid") -> float | None:
     """The side of a square as large as the middle pixel, or None if the scene is not georeferenced."""
-    if not scene.crs or scene.transform.is_identity or scene.transform.is_degenerate:
+    if not scene.crs or not is_georeferenced(scene):
         return None
-    measured = _measured_metres(scene)
+    (area,) = pixel_areas(scene, np.array([scene.width / 2]), np.array([scene.height / 2]))
+    measured = math.sqrt(area) if 0 < area < math.inf else None
     if not scene.crs.is_projected:
         return measured
     # Sentinel-2's pixels stay at 10 m, not 10.004; Web Mercator's shrink with latitude.
@@ -45,15 +52,19 @@ def typical_metres(sizes: Sequence[float | None]) -> float | None:
     return statistics.median_low(known) if 2 * len(known) >= len(sizes) > 0 else None
 
 
-def _measured_metres(scene: "DatasetReader | Grid") -> float | None:
+def pixel_areas(scene: "DatasetReader | Grid", columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Square metres of the WGS 84 ellipsoid under a pixel at each position; NaN where that is unknown."""
     from rasterio._err import CPLE_BaseError  # what PROJ's refusals arrive as
     from rasterio.warp import transform
 
-    column, row = scene.width / 2 - 0.5, scene.height / 2 - 0.5
-    xs, ys = scene.transform @ (column + np.array([0, 1, 0]), row + np.array([0, 0, 1]))
+    unknown = np.full(len(rows), np.nan)
+    if not len(rows) or not is_georeferenced(scene):
+        return unknown
+    xs, ys = scene.transform @ ((columns + TO_SIDES[0]).ravel(), (rows + TO_SIDES[1]).ravel())
     try:
-        corner, right, below = np.transpose(transform(scene.crs, GEOCENTRIC, xs, ys, np.zeros(3)))
+        points = transform(scene.crs, GEOCENTRIC, xs, ys, np.zeros(len(xs)))
     except CPLE_BaseError:  # a building site's own grid, another planet, or a place off the globe
-        return None
-    area = float(np.linalg.norm(np.cross(right - corner, below - corner)))
-    return math.sqrt(area) if 0 < area < math.inf else None
+        return unknown
+    left, right, upper, lower = np.transpose(points).reshape(4, -1, 3)
+    with np.errstate(invalid="ignore"):  # PROJ may give infinities in place of a refusal
+        return np.linalg.norm(np.cross(right - left, lower - upper), axis=1)

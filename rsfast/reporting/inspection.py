@@ -69,7 +69,9 @@ class HeldOut:
         return int(np.clip(affordable, LEAST_SAMPLE, MOST_SAMPLE))
 
     def file_name(self, place: int) -> str:
-        return PureWindowsPath(self.data.paths[self.indices[place]]).name  # it splits at either slash
+        """Without folders. A chip's name is only a place, so it keeps its scene's."""
+        path = PureWindowsPath(self.data.paths[self.indices[place]])  # it splits at either slash
+        return f"{path.parent.name}/{path.name}" if path.parent.suffix and not path.suffix else path.name
 
     def band_note(self) -> str:
         bands = self.card.bands

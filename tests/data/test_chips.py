@@ -211,6 +211,35 @@ def test_dark_near_infrared_is_not_transparency(cut, tmp_path):
     assert (len(data), data.shape) == (4, (8, 8, 4))
 
 
+def test_near_infrared_is_kept_however_little_of_the_scene_has_data(cut, tmp_path):
+    pixels = np.zeros((400, 400, 4), np.uint8)
+    pixels[40:56, 40:56] = noise((16, 16, 4))
+    assert cut(scenes=save_scene(tmp_path / "x.tif", pixels), labels=TWO_FIELDS[1:]).shape == (8, 8, 4)
+    pixels[40:56, 40:56, 3] = 255
+    assert cut(scenes=save_scene(tmp_path / "x.tif", pixels), labels=TWO_FIELDS[1:]).shape == (8, 8, 3)
+
+
+def test_one_scenes_transparency_is_not_stored_as_the_others_near_infrared(cut, tmp_path):
+    scenes = [save_scene(tmp_path / f"{name}.tif", noise((64, 64, 4))) for name in "ab"]
+    opaque = np.dstack([noise((64, 64, 3)), np.full((64, 64), 255, np.uint8)])
+    scenes.append(save_scene(tmp_path / "rgba.tif", opaque))
+    with pytest.raises(RsfastError, match=r"rgba\.tif has transparency where the other scenes have band 4"):
+        cut(scenes=scenes)
+    assert len(cut(scenes=scenes, bands="1,2,3")) == 12
+
+
+def test_complex_numbers_and_mixed_types_are_refused_once_for_the_scene(cut, tmp_path):
+    with pytest.raises(RsfastError, match=r"^\S*radar\.tif holds complex numbers"):
+        cut(scenes=save_scene(tmp_path / "radar.tif", np.ones((64, 64, 1), np.complex64)))
+    (tmp_path / "stack.vrt").write_text(
+        f'<VRTDataset rasterXSize="64" rasterYSize="64"><SRS>{UTM}</SRS>'
+        f"<GeoTransform>{','.join(map(str, GRID.to_gdal()))}</GeoTransform>"
+        '<VRTRasterBand dataType="Byte"/><VRTRasterBand dataType="UInt16"/></VRTDataset>'
+    )
+    with pytest.raises(RsfastError, match=r"stack\.vrt has bands of different value types"):
+        cut(scenes=tmp_path / "stack.vrt")
+
+
 def test_scenes_of_other_pixel_sizes_are_resampled_to_the_first(cut, tmp_path):
     coarse = np.kron(noise((8, 8, 3)), np.ones((8, 8, 1), np.uint8))
     fine = save_scene(

@@ -275,6 +275,12 @@ def test_int8_needs_both_training_and_unseen_images(model, data, graph, earlier,
         rsfast.export(saw_all, earlier, int8=True, data=data.name)
 
 
+def test_the_file_may_be_named_from_the_home_folder(model, graph, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert rsfast.export(model, "~/model.onnx")["path"] == tmp_path / "model.onnx"
+
+
 def test_bad_arguments_are_refused(model, earlier, tmp_path):
     with pytest.raises(RsfastError, match=r"name of an \.onnx file"):
         rsfast.export(model, model)

@@ -36,6 +36,7 @@ from rsfast.inference.mapping import mapper, outlines
 from rsfast.inference.mapping.cells import Axis, Block
 from rsfast.inference.mapping.labelling import Labeller
 from rsfast.inference.mapping.legend import class_colours
+from rsfast.inference.mapping.outputs import SIGNATURE
 from rsfast.inference.probes import random_images
 from rsfast.models.model_file import save_model
 from tests.small import NET
@@ -121,7 +122,7 @@ def scene(tmp_path):
 @pytest.fixture
 def no_preview(monkeypatch):
     """Drawing takes longer than the rest of a small job."""
-    monkeypatch.setattr(mapper, "write_preview", lambda path, **_: path.touch())
+    monkeypatch.setattr(mapper, "write_preview", lambda path, **_: path.write_text(SIGNATURE))
 
 
 @pytest.fixture
@@ -288,6 +289,23 @@ def test_near_infrared_that_gdal_calls_alpha_is_no_mask(make_map, tmp_path):
     infrared = picture(64, 64)[..., 0]
     infrared[:32] = 0
     assert total(make_map(np.dstack([picture(64, 64), infrared]), model), "pixels") == 64 * 64
+
+
+@pytest.mark.usefixtures("no_preview")
+def test_it_says_when_transparency_stands_in_for_near_infrared(make_map, tmp_path):
+    model = write_model(tmp_path / "four.safetensors", bands=("4", "1", "2"), source_bands=tuple("1234"))
+    pixels = np.dstack([picture(64, 64), picture(64, 64, seed=1)[..., 0]])
+    assert make_map(pixels, model)["warnings"] == []
+    pixels[..., 3] = 255
+    assert "transparency where the model expects band 4" in make_map(pixels, model)["warnings"][0]
+
+
+@pytest.mark.usefixtures("no_preview")
+def test_paths_may_start_from_the_home_folder(model, scene, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(scene.parent))
+    monkeypatch.chdir(tmp_path)
+    result = rsfast.map(model, f"~/{scene.name}", "~/home.tif", geojson="~/home.geojson", device="cpu")
+    assert result["path"].parent == result["geojson"].parent == scene.parent
 
 
 @pytest.mark.usefixtures("no_preview")
@@ -479,8 +497,10 @@ def test_bad_scenes_are_refused_and_leave_nothing(make_map, scene, tmp_path):
     points = [GroundControlPoint(*at, *at) for at in ((0, 0), (0, 9), (9, 0))]
     write_scene(tmp_path / "raw.tif", picture(40, 40), transform=None, gcps=points)
     write_scene(tmp_path / "deep.tif", picture(40, 40).astype(np.uint16))
+    rasterio.open(tmp_path / "radar.tif", "w", "GTiff", 40, 40, 3, dtype="complex_int16", **UTM).close()
     before = set(tmp_path.iterdir())
     messages = {"no": "no file", "text": "be opened", "cut": "damaged", "raw": "gdalwarp", "deep": "uint8"}
+    messages["radar"] = "complex numbers"
     for name, message in messages.items():
         with pytest.raises(RsfastError, match=message):
             make_map(tmp_path / f"{name}.tif")

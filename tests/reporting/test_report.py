@@ -6,6 +6,7 @@ import shutil
 import sys
 from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import matplotlib
@@ -227,6 +228,12 @@ def test_an_experiment_is_shown_as_its_table(tmp_path):
     write_json(tmp_path / "result.json", result)
     page = Page(rsfast.report(tmp_path, device="cpu")["path"])
     assert re.search(r"\srun/model.safetensors90.00 ± 1.0097.61.*Two runs", page.text, re.S)
+
+
+def test_a_mistaken_chip_is_named_with_its_scene_and_a_file_without_its_folder():
+    data = SimpleNamespace(paths=["2024/north.tif/x640_y128", "/private/v1.2/tile.png"])
+    held_out = inspection.HeldOut(data, np.arange(2), card=None, device=None)
+    assert [held_out.file_name(place) for place in range(2)] == ["north.tif/x640_y128", "tile.png"]
 
 
 def test_only_absolute_paths_lose_their_folders():

@@ -11,6 +11,7 @@ from rsfast.data.chipping.blocks import draw_blocks
 from rsfast.data.chipping.labels import Layer
 from rsfast.data.chipping.overlaps import relate
 from rsfast.data.chipping.placing import contradicted, place_chips
+from rsfast.data.chipping.rasters import band_taken_from_alpha
 from rsfast.data.chipping.scenes import Scene, SceneReader
 from rsfast.data.chipping.shapes import bounds_of, crs_name
 from rsfast.data.layout import valid
@@ -92,7 +93,14 @@ class _Selection:
                 raise RsfastError(f"{scene.path} differs from the other scenes: {error}") from error
             known = valid(pixels, image.nodata)
             has_value = np.full(pixels.shape[:2], True) if known.all() else known.any(axis=2)
-            return bool((has_value & self._reader.shown(scene, column, row, image)).mean() < 0.5)
+            if (has_value & self._reader.shown(scene, column, row, image)).mean() < 0.5:
+                return True
+            if band := band_taken_from_alpha(layout, image):
+                raise RsfastError(
+                    f"{scene.path} has transparency where the other scenes have band {band}. Leave out that "
+                    "scene, or choose the other bands with --bands."
+                )
+            return False
 
         missing = []
         with progress("Looking for nodata", len(self.chips)) as advance:

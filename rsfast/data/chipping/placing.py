@@ -55,10 +55,9 @@ def contradicted(chips: np.ndarray, geometries: np.ndarray, labels: np.ndarray, 
     outweighed = np.bincount(claim.ravel(), shapely.area(theirs)) > side**2 / 2
 
     _, window, counts = np.unique(chips[["row", "column"]], return_inverse=True, return_counts=True)
-    result = np.zeros(len(chips), bool)
+    result = counts[window] > 1  # no class has a window twice
     result[chip[contested]] = result[claims[0, outweighed]] = True
-    _, first_of_class = np.unique(chips[["row", "column", "label"]], return_index=True)
-    return result | (np.bincount(window[first_of_class], minlength=len(counts)) > 1)[window]
+    return result
 
 
 def squares(columns: np.ndarray, rows: np.ndarray, side: int, inset: float) -> np.ndarray:

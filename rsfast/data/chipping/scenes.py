@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import product
 from os.path import commonpath
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import rasterio
 from rasterio import Affine, DatasetReader
-from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.windows import Window
 
+from rsfast.data.chipping.rasters import CACHE_BYTES, check_value_type, has_alpha_band, has_mask_band
 from rsfast.data.decoding import ALPHA, Decoded, read_raster
-from rsfast.data.ground import Grid, pixel_metres
+from rsfast.data.ground import Grid, is_georeferenced, pixel_metres
 from rsfast.data.limits import check_image_size
 from rsfast.data.sources.files import composed
 from rsfast.runtime.console import note
@@ -25,8 +24,6 @@ from rsfast.runtime.errors import RsfastError
 
 SAME_PIXEL_SIZE = 0.02  # closer than this, resampling would blur more than it corrects
 MOST_OPEN_FILES = 64
-CACHE_BYTES = 256 << 20  # GDAL's own limit is a twentieth of the machine's memory
-ALPHA_PROBES, PROBE_SIDE = 6, 16  # probes along each side of a scene, and pixels along each side of those
 
 
 class Scene(NamedTuple):
@@ -88,11 +85,12 @@ def survey_scenes(reader: SceneReader, paths: Sequence[Path], size: int) -> list
     scenes: list[Scene] = []
     for path in paths:
         with reader.open(path) as raster:
-            if not raster.crs or raster.transform.is_identity or raster.transform.is_degenerate:
+            if not is_georeferenced(raster):
                 raise RsfastError(
                     f"{path} is not georeferenced. Give it a CRS and a transform, as with `gdal_edit -a_srs` "
                     "or `gdalwarp`."
                 )
+            check_value_type(raster)
             side = _side(raster, scenes[0].grid, size) if scenes else size
             check_image_size(side, side, raster.count)
             name = composed(path.relative_to(folder).as_posix())
@@ -112,24 +110,3 @@ def _side(raster: DatasetReader, first: Grid, size: int) -> int:
     if own is None or wanted is None or abs(wanted / own - 1) < SAME_PIXEL_SIZE:
         return size
     return max(1, round(size * wanted / own))
-
-
-def has_alpha_band(raster: DatasetReader) -> bool:
-    """GDAL marks a fourth 8-bit band as alpha unasked. A true one is mostly opaque where not clear."""
-    if raster.colorinterp[-1] != ColorInterp.alpha:
-        return False
-    columns, rows = (
-        np.linspace(0, max(0, length - PROBE_SIDE), ALPHA_PROBES, dtype=int)
-        for length in (raster.width, raster.height)
-    )
-    windows = (Window(column, row, PROBE_SIDE, PROBE_SIDE) for row, column in product(rows, columns))
-    values = np.concatenate([raster.read(raster.count, window=window).ravel() for window in windows])
-    opaque = np.isin(values, (255, 32767, 65535))  # by depth; gdalwarp gives floats 255
-    return bool(2 * opaque.sum() >= np.count_nonzero(values))
-
-
-def has_mask_band(raster: DatasetReader) -> bool:
-    flags = raster.mask_flag_enums[0]
-    if raster.colorinterp[0] == ColorInterp.palette:  # its nodata value is lost among the colours
-        return MaskFlags.all_valid not in flags
-    return MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags

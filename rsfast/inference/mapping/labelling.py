@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from rsfast.augment.augmenter import scaled
+from rsfast.data.ground import pixel_areas
 from rsfast.data.raw import RawBatch
 from rsfast.inference.frozen import Frozen
-from rsfast.inference.mapping.areas import pixel_areas
 from rsfast.inference.mapping.cells import Block
 from rsfast.inference.mapping.scene import Scene
 from rsfast.models.classifier import Card

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,13 @@ from rasterio.enums import ColorInterp
 from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
 from rasterio.windows import Window
 
-from rsfast.data.chipping.scenes import CACHE_BYTES, has_alpha_band, has_mask_band
+from rsfast.data.chipping.rasters import (
+    CACHE_BYTES,
+    band_taken_from_alpha,
+    check_value_type,
+    has_alpha_band,
+    has_mask_band,
+)
 from rsfast.data.decoding import ALPHA, Decoded, read_raster, storable
 from rsfast.data.ground import Grid
 from rsfast.data.layout import Layout, valid
@@ -23,7 +28,6 @@ from rsfast.data.parallel import cores
 from rsfast.runtime.errors import RsfastError
 
 MOST_TILE_BYTES = 512 << 20
-PATCHES_PER_SIDE, PATCH_SIDE = 6, 48
 
 
 class Pixels(NamedTuple):
@@ -43,6 +47,7 @@ class Scene:
         with self._naming_errors():
             corner = read_raster(raster, Window(0, 0, 1, 1), has_alpha_band(raster))
             self._bands = [position + 1 for position in layout.band_positions(corner)]
+        self.band_taken_from_alpha = band_taken_from_alpha(layout, corner)
         alpha = corner.bands.index(ALPHA) + 1 if ALPHA in corner.bands else None
         self._alpha = None if alpha in self._bands else alpha  # what the model reads is a measurement
         self._has_mask = has_mask_band(raster)
@@ -68,17 +73,9 @@ class Scene:
             chosen = replace(self._layout, size=size, source_bands=self._layout.bands)
             return Pixels(chosen.conform(Decoded(storable(values), chosen.bands)), has_data)
 
-    def patches(self) -> list[Window]:
-        """Small windows of one size, spread over the whole scene."""
-        height, width = min(PATCH_SIDE, self.grid.height), min(PATCH_SIDE, self.grid.width)
-        tops, lefts = (
-            np.unique(np.linspace(0, room, PATCHES_PER_SIDE, dtype=int)).tolist()
-            for room in (self.grid.height - height, self.grid.width - width)
-        )
-        return [Window(left, top, width, height) for top, left in product(tops, lefts)]
-
     def _refuse_unfit_file(self) -> None:
         raster = self._raster
+        check_value_type(raster)
         tile_bytes = math.prod(raster.block_shapes[0]) * raster.count * np.dtype(raster.dtypes[0]).itemsize
         if raster.transform.is_identity and (raster.gcps[0] or raster.rpcs):
             cause = "is placed by control points or RPCs, not on a grid. Rectify it with gdalwarp."
@@ -86,8 +83,6 @@ class Scene:
             cause = "has a transform that gives its pixels no area. Correct it with gdal_edit."
         elif raster.colorinterp[0] == ColorInterp.palette:
             cause = "holds the numbers of a colour table. Expand them with gdal_translate -expand rgb."
-        elif len(set(raster.dtypes)) > 1:
-            cause = "has bands of different value types. Give them one with gdal_translate -ot."
         elif tile_bytes > MOST_TILE_BYTES:
             cause = "is stored in pieces too large to read singly. Copy it with gdal_translate -of COG."
         else:

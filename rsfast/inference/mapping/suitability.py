@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from rasterio.windows import Window
 
+from rsfast.data.chipping.rasters import probes
 from rsfast.data.ground import pixel_metres
 from rsfast.data.scaling import check_scaling
 from rsfast.inference.mapping.cells import Block
@@ -12,13 +13,18 @@ from rsfast.inference.mapping.scene import Scene
 from rsfast.models.classifier import Card
 
 MOST_PIXEL_RATIO = 1.5
-SAMPLED_PIXELS = 100_000
+SAMPLED_PIXELS, PROBE_SIDE = 100_000, 48
 DARK = 0.05  # of the range in training
 
 
 def doubts_about(scene: Scene, card: Card, blocks: Sequence[Block]) -> list[str]:
     """Reasons to distrust the map. Values that are plainly in other units are refused, as in `predict`."""
-    doubts = [_size_doubt(scene, card), _ground_doubt(scene, card), _value_doubt(scene, card, blocks)]
+    doubts = [
+        _size_doubt(scene, card),
+        _ground_doubt(scene, card),
+        _band_doubt(scene),
+        _value_doubt(scene, card, blocks),
+    ]
     return [doubt for doubt in doubts if doubt]
 
 
@@ -43,9 +49,19 @@ def _ground_doubt(scene: Scene, card: Card) -> str | None:
     )
 
 
+def _band_doubt(scene: Scene) -> str | None:
+    """No refusal, since a saturated band looks the same."""
+    if not scene.band_taken_from_alpha:
+        return None
+    return (
+        f"The scene seems to have transparency where the model expects band {scene.band_taken_from_alpha}. "
+        "Expect wrong classes; give a scene that has that band."
+    )
+
+
 def _value_doubt(scene: Scene, card: Card, blocks: Sequence[Block]) -> str | None:
-    sample = np.concatenate([_sample(scene, patch) for patch in scene.patches()])
-    if not sample.size:  # the data may lie between the patches
+    sample = np.concatenate([_sample(scene, probe) for probe in probes(scene.grid, PROBE_SIDE)])
+    if not sample.size:  # the data may lie between the probes
         sample = next(filter(len, (_sample(scene, block.in_scene) for block in blocks)), sample)
     if not sample.size:
         return "The scene has no data, so the map is empty. Check its nodata value and its mask."
