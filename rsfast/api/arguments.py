@@ -1,5 +1,6 @@
 """Arguments that several functions of the API take in more than one form."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ Models = str | Path | Sequence[str | Path] | None
 
 def model_list(models: Models) -> list[str] | None:
     """Models as a list, or as the command line's "a,b,c"."""
-    if isinstance(models, Path):
+    if isinstance(models, os.PathLike):
         return [model_name(models)]
     if isinstance(models, str):
         return [name.strip() for name in models.split(",") if name.strip()]
@@ -19,4 +20,4 @@ def model_list(models: Models) -> list[str] | None:
 
 
 def model_name(model: str | Path) -> str:
-    return str(model.absolute()) if isinstance(model, Path) else model
+    return model if isinstance(model, str) else str(Path(model).absolute())

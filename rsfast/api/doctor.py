@@ -39,7 +39,7 @@ def _cpu_paths(runtime: Runtime) -> list[dict[str, Any]]:
     no_openvino = None if find_spec("openvino") else "the openvino package is not installed"
     return [
         _path("GPU", "PyTorch sees none, or --device chose the CPU"),
-        _path("training kernels (numba)", swap.obstacle(), self_checks.of_cpu_training),
+        _path("training kernels (numba)", swap.obstacle(), partial(self_checks.of_cpu_training, runtime)),
         _path("frozen models (OpenVINO)", no_openvino, partial(self_checks.of_frozen, runtime)),
     ]
 
@@ -49,10 +49,9 @@ def _gpu_paths(runtime: Runtime) -> list[dict[str, Any]]:
     no_triton = eager or (None if runtime.compile else "Triton is not installed")
     return [
         _path("GPU", None),
-        _path("CUDA graphs", eager),
-        _path("torch.compile", no_triton),
+        _path("CUDA graphs", eager, partial(self_checks.of_frozen, runtime)),
+        _path("torch.compile", no_triton, partial(self_checks.of_compiler, runtime)),
         _path("frozen-model kernels (Triton)", no_triton, partial(self_checks.of_fused_kernels, runtime)),
-        _path("frozen models", None, partial(self_checks.of_frozen, runtime)),
     ]
 
 

@@ -1,6 +1,5 @@
 """How far each fast path is from its plain PyTorch reference on this machine, as a relative error."""
 
-import copy
 import math
 from dataclasses import replace
 
@@ -18,7 +17,9 @@ from rsfast.inference.frozen import freeze_for_scoring
 from rsfast.inference.probes import random_images
 from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.graphs import EAGER_CALLS
 from rsfast.training.cpu.swap import with_cpu_kernels
+from rsfast.training.step import precision_for
 
 MODEL, SIDE, IMAGES = "tf_efficientnet_b0", 64, 16
 
@@ -38,27 +39,35 @@ def of_chain(runtime: Runtime) -> float:
     return relative_error(found, expected)
 
 
-def of_cpu_training() -> float:
-    """Of a whole network's gradient."""
-    model = subject(MODEL, SIDE, classes=IMAGES).train()
-    stock, images = copy.deepcopy(model.networks[0]), random_images(model.card, IMAGES)
-    gradients = []
-    for network in with_cpu_kernels(model.networks[0]), stock:
-        loss = torch.nn.functional.cross_entropy(network(images), torch.arange(IMAGES))
-        gradients.append(
-            torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(network.parameters()))])
-        )
+def of_cpu_training(runtime: Runtime) -> float:
+    """Of a block's gradient, in the precision that training takes here."""
+    network = subject(MODEL, SIDE).networks[0]
+    block, gradients = network.get_submodule("body.blocks.2.1").train(), []
+    inputs, pull = torch.randn(2, IMAGES, 40, 9, 7, generator=torch.Generator().manual_seed(0))
+    for module, precision in (with_cpu_kernels(block), precision_for(network, runtime)), (block, "fp32"):
+        with replace(runtime, precision=precision).autocast():
+            gradients.append(torch.autograd.grad(module(inputs.requires_grad_()), inputs, pull)[0] - pull)
     return relative_error(*gradients)
 
 
 @torch.no_grad()
 def of_frozen(runtime: Runtime) -> float:
+    """On a GPU, replayed as a graph if the runtime has those."""
     model = subject(MODEL, SIDE)
     frozen = freeze_for_scoring(model, replace(runtime, compile=False), IMAGES, math.inf)
     if runtime.device.type == "cpu" and frozen.engine != "openvino":
         raise RsfastError("OpenVINO did not give PyTorch's logits, so PyTorch runs frozen models.")
     images = random_images(model.card, IMAGES)
+    for _ in range(EAGER_CALLS + 1):
+        frozen(images.flip(0).to(runtime.device))
     return relative_error(frozen(images.to(runtime.device)).cpu(), model(images))
+
+
+def of_compiler(runtime: Runtime) -> float:
+    values = torch.linspace(-4, 4, 999, device=runtime.device)
+    return relative_error(
+        torch.compile(lambda each: each * each.sigmoid())(values), values * values.sigmoid()
+    )
 
 
 def of_fused_kernels(runtime: Runtime) -> float:

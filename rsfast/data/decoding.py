@@ -147,11 +147,14 @@ def read_raster(
     names = tuple(
         name.lower() if name.lower() in (*RGB, ALPHA) else name for name in raster.descriptions if name
     )
-    if len(set(names)) == raster.count and not all(map(PLACEHOLDER_NAME.fullmatch, names)):
+    is_named = len(set(names)) == len(names) and not all(map(PLACEHOLDER_NAME.fullmatch, names))
+    if is_named and len(names) == raster.count:
         return Decoded(pixels, names, named=True, nodata=raster.nodata)
     if has_alpha is None:
         # GDAL marks the fourth of four 8-bit bands as alpha unasked, so near infrared often bears that mark.
         has_alpha = colours[-1] == ALPHA and (raster.driver == "PNG" or _is_mask(pixels[..., -1]))
+    if is_named and has_alpha and all(raster.descriptions[:-1]):  # as gdalwarp -dstalpha leaves it
+        return Decoded(pixels, (*names, ALPHA), named=True, nodata=raster.nodata)
     bands = unnamed_bands(raster.count - has_alpha)
     if set(RGB) <= set(colours):
         bands = tuple(colour if colour in RGB else band for colour, band in zip(colours, bands, strict=False))

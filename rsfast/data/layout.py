@@ -73,7 +73,8 @@ class Layout:
 def valid(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
     """Which values are measurements: neither nodata, NaN nor infinite."""
     finite = np.isfinite(pixels)
-    return finite if nodata is None else finite & (pixels != nodata)
+    with np.errstate(over="ignore"):  # float64's usual nodata value is infinite in float32
+        return finite if nodata is None else finite & (pixels != nodata)
 
 
 def resize(pixels: np.ndarray, size: tuple[int, int], nodata: float | None = None) -> np.ndarray:

@@ -14,7 +14,7 @@ from rsfast.data.order import evaluation_order
 from rsfast.data.scaling import Scaling
 from rsfast.inference.frozen import batch_size_for
 from rsfast.inference.metrics import Evaluation, score
-from rsfast.inference.precision import Scoring
+from rsfast.inference.precision import Scoring, trial_first
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.device import Runtime
@@ -52,13 +52,13 @@ def _logits(
     own = np.array_split(indices, runtime.ranks.count)[runtime.ranks.own]
     logits = []
     if len(own):
-        batch_size = batch_size_for(model, runtime, len(own))
+        batch_size, order = batch_size_for(model, runtime, len(own)), trial_first(len(own))
         forward = prepare(batch_size, len(own))
         with progress("Scoring", len(own)) as advance:
-            for batch in plain_batches(loader, own, model.card.scaling, batch_size):
+            for batch in plain_batches(loader, own[order], model.card.scaling, batch_size):
                 logits.append(forward(batch))
                 advance(len(batch))
-        logits = [torch.cat(logits)[: len(own)].cpu()]
+        logits = [torch.cat(logits).cpu()[order.argsort()]]
     return torch.cat([each for of_rank in runtime.ranks.collect(logits) for each in of_rank])
 
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rsfast.inference.frozen import BatchShape, Frozen, freeze, freeze_for_scoring, is_large_job
+from rsfast.inference.frozen import BatchShape, Frozen, freeze, freeze_for_scoring
 from rsfast.inference.turns import VIEWS, with_turns
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.device import DTYPES, Precision, Runtime, has_bf16
@@ -18,12 +19,22 @@ TRIAL_IMAGES = 512
 TRIALS_IN_A_JOB = 8  # a shorter job does not repay its trial
 
 
+def worth_a_trial(runtime: Runtime, images: float) -> bool:
+    return has_bf16(runtime.device) and images >= TRIALS_IN_A_JOB * TRIAL_IMAGES
+
+
+def trial_first(count: int) -> np.ndarray:
+    """An order for `count` images that begins with a trial's worth from all over: they come sorted by class."""
+    stride = count // TRIAL_IMAGES if count >= TRIALS_IN_A_JOB * TRIAL_IMAGES else 1
+    return np.argsort(np.arange(count) % stride > 0, kind="stable")
+
+
 def freeze_teacher(
     model: Classifier, runtime: Runtime, shape: BatchShape, images: float, samples: Iterable[Tensor]
 ) -> Frozen:
     """In bf16 if it passes a trial on `samples`, which are real batches."""
     freeze_in = partial(freeze, model, runtime, shape, images)
-    if not (has_bf16(runtime.device) and is_large_job(model, runtime, images)):
+    if not worth_a_trial(runtime, images):
         return freeze_in("fp32")
     trial = Trial(freeze_in, freeze(model, runtime, shape, images=0))
     for batch in samples:
@@ -50,8 +61,7 @@ class Scoring:
         work = images * self.views
         freeze_in = partial(freeze_for_scoring, model, runtime, batch_size, work)
         averaged = with_turns if self.tta else lambda frozen: frozen
-        is_long = images >= TRIALS_IN_A_JOB * TRIAL_IMAGES and is_large_job(model, runtime, work)
-        if not (self.precision == "bf16" and has_bf16(runtime.device) and is_long):
+        if self.precision == "fp32" or not worth_a_trial(runtime, images):
             return averaged(freeze_in("fp32"))
         exact = freeze(model, runtime, (batch_size, *model.card.size), images=0)
         trial = Trial(lambda precision: averaged(freeze_in(precision)), averaged(exact))
@@ -92,7 +102,8 @@ class Trial:
         logits = self.quick(images)
         close = _lead(logits.topk(2).values) <= 2 * self._worst_error
         if close.any():
-            exact = self._exact(images[close])
+            with torch.backends.cudnn.flags(enabled=True, benchmark=False):  # no tuning for each new count
+                exact = self._exact(images[close])
             self._note_error(logits[close], exact)
             logits[close] = exact
         return logits

@@ -1,13 +1,14 @@
 """Recipes: every setting of a method."""
 
 from dataclasses import asdict, dataclass, replace
+from math import inf
 from typing import Annotated, Any, Literal
 
 from rsfast.augment.chain import CHAINS, Chain
 from rsfast.training.settings import Count, Distillation, Positive, Stage, Validated, Whole
 
 SMALLEST_BATCH = 16  # that `least_steps` may choose
-MOST_STRETCH = 3  # by which `least_views` may multiply the epochs
+MOST_STRETCH = 3  # by which `least_views` and `most_views` may change the epochs
 SMALL_TILE = 128  # px: as far as `tile_zoom` enlarges
 
 
@@ -21,6 +22,7 @@ class Recipe(Validated):
     least_side: Whole = 0  # smaller images are enlarged to it inside the model
     tile_zoom: Annotated[float, 1, 8] = 1.0  # by which a pretrained network enlarges small tiles
     least_views: Whole = 0  # on small data the epochs are raised until this many images are shown
+    most_views: Whole = 0  # and on large data lowered; 0 for no bound
     least_steps: Whole = 0  # the batch is halved until an epoch has this many
     cpu_batch_pixels: Whole = 0  # and on a CPU, until it holds no more than this; 0 for no bound
     rate_follows_batch: bool = False  # a batch lowered by these lowers the rate by its square root
@@ -41,10 +43,9 @@ class Recipe(Validated):
         while images < self.least_steps * batch_size and batch_size // 2 >= SMALLEST_BATCH:
             batch_size //= 2
         share = batch_size / self.stage.batch_size if self.rate_follows_batch else 1
-        stretch = min(max(1, self.least_views / (self.stage.epochs * images)), MOST_STRETCH)
         first = replace(
             self.stage,
-            epochs=round(self.stage.epochs * stretch),
+            epochs=self._epochs_for(images),
             batch_size=batch_size,
             learning_rate=self.stage.learning_rate * share**0.5,
         )
@@ -52,6 +53,11 @@ class Recipe(Validated):
             return [first]
         closing = replace(first, epochs=self.closing_epochs, learning_rate=self.closing_rate, early=0)
         return [first, replace(closing, chain=replace(first.chain, crop=0))]
+
+    def _epochs_for(self, images: int) -> int:
+        epochs = self.stage.epochs
+        suited = min(max(epochs, self.least_views / images), (self.most_views or inf) / images)
+        return max(1, round(min(max(suited, epochs / MOST_STRETCH), epochs * MOST_STRETCH)))
 
     def for_teachers(self) -> "Recipe":
         return replace(self, stage=replace(self.stage, epochs=self.teacher_epochs))
@@ -68,19 +74,22 @@ _GEOMETRY_AND_COLOUR = Chain(grayscale=0, auto_contrast=0, blur=0, cutmix=0, gat
 FAST = Recipe(
     "fast",
     Stage(
-        epochs=10,
+        epochs=20,
         batch_size=64,
-        learning_rate=5e-4,  # twice this suits MobileNetV2, but costs a ViT two points
+        learning_rate=5e-4,  # twice this helps on one dataset and harms on another
         chain=_GEOMETRY_AND_COLOUR,  # in so few epochs the other four units cost more than they give
         head_rate=2,
         warm_up=0.15,
         clip_norm=1,
         label_smoothing=0.1,
+        settling_steps=64,
     ),
     teacher_epochs=10,
     distillation=Distillation(ramp=0.15),
     head="zero",
     tile_zoom=2,
+    least_views=6000,
+    most_views=200_000,
     least_steps=32,
     cpu_batch_pixels=16 * 256**2,  # B3 on 64 such images would take 20 GB
 )

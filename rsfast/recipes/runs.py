@@ -38,6 +38,10 @@ class Run:
         finished = (path / METRICS).exists() and (path / MODEL_NAME).exists()
         return cls(path, read_json(path / METRICS)) if finished else None
 
+    def __fspath__(self) -> str:
+        """So that a run will do wherever its folder does."""
+        return str(self.path)
+
     def settings(self) -> dict[str, Any]:
         return read_json(self.path / SETTINGS)
 

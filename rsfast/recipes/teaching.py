@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 from rsfast.inference.evaluation import plain_batches
 from rsfast.inference.frozen import BatchShape, Frozen, is_large_job
-from rsfast.inference.precision import TRIAL_IMAGES, freeze_teacher
+from rsfast.inference.precision import TRIAL_IMAGES, freeze_teacher, worth_a_trial
 from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import read_model
 from rsfast.recipes.runs import Run, digest, file_digest
@@ -28,8 +28,9 @@ class Teacher:
         study, runtime = self.study, self.study.runtime
         shape = feed.batch_size // runtime.ranks.count, *stage.chain.output_size(*self.model.card.size)
         images = stage.epochs * feed.steps * shape[0]
+        route = is_large_job(self.model, runtime, images), worth_a_trial(runtime, images)
         # Besides the weights, all that chooses the engine and the precision, or changes their rounding.
-        arithmetic = study.data_identity(), runtime.describe(), is_large_job(self.model, runtime, images)
+        arithmetic = study.data_identity(), runtime.describe(), route
         folder = study.home / "teacher-logits" / digest([file_digest(self.run.model), *arithmetic])[:16]
         return TeacherLogits(partial(self._freeze, shape, images), feed, runtime, folder)
 

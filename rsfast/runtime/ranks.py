@@ -32,7 +32,8 @@ class Ranks:
         if not distributed.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             distributed.init_process_group(backend, timeout=LONGEST_WAIT)
-            atexit.register(distributed.destroy_process_group)
+            if device.type == "cpu":  # a rank that failed would wait there for NCCL's unfinished messages
+                atexit.register(distributed.destroy_process_group)
         console.quiet = distributed.get_rank() > 0  # one voice is enough
         return cls(distributed.get_rank(), distributed.get_world_size())
 

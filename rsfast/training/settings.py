@@ -59,6 +59,7 @@ class Stage(Validated):
     early: Share = 0.0  # of the epochs, in which the network sees the images smaller
     early_zoom: Annotated[float, 0.1, 1] = 0.5  # by this factor
     average: Share = 0.0  # of the epochs: the result is the mean of the weights after each of the last
+    settling_steps: Whole = 0  # batches, an epoch's at most, over which BatchNorm is measured at the end
 
     def rate_at(self, step: int, steps: int) -> float:
         warm_up = round(self.warm_up * steps)

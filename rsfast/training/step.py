@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from rsfast.models.network import Network
@@ -67,9 +69,11 @@ class Step:
         else:
             for step, drawn in enumerate(self.feed.draws(epoch)):
                 yield update(rows[step], *drawn)
-        # Each rank's BatchNorm has seen only its own part of the batches.
-        self.runtime.ranks.average(each for name, each in self.network.named_buffers() if ".running_" in name)
+        self._share_statistics()
         self._average_weights(epoch)
+        if epoch + 1 == self.stage.epochs and self.stage.settling_steps:
+            self._settle_statistics()
+            self._share_statistics()
 
     def _trainable(self) -> nn.Module:
         """The network with the fastest layers that the device has, and in step with the other ranks."""
@@ -114,6 +118,23 @@ class Step:
         if self.teaching and teacher is not None:
             return distillation_loss(loss, logits, teacher.float(), self.teaching.settings, progress)
         return loss
+
+    def _share_statistics(self) -> None:
+        """Each rank's BatchNorm has seen only its own part of the batches."""
+        self.runtime.ranks.average(each for name, each in self.network.named_buffers() if ".running_" in name)
+
+    @torch.no_grad()
+    def _settle_statistics(self) -> None:
+        """BatchNorm's running statistics are those of the last ten batches or so. Make them a mean of more."""
+        momenta = {each: each.momentum for each in self._module.modules() if isinstance(each, _BatchNorm)}
+        draws = islice(self.feed.draws(self.stage.epochs), self.stage.settling_steps if momenta else 0)
+        for count, drawn in enumerate(draws, start=1):
+            for norm in momenta:
+                norm.momentum = 1 / count
+            with self.runtime.autocast():
+                self._module(self.runtime.ranks.part(self.feed.batch(drawn)[0]))
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum
 
     def _average_weights(self, epoch: int) -> None:
         averaged = epoch + 1 - self.stage.epochs + round(self.stage.average * self.stage.epochs)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from rsfast.inference.frozen import Frozen
+from rsfast.runtime.console import note
 from rsfast.runtime.device import Runtime
+from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.graphs import Replayed
 from rsfast.runtime.tensor_files import DamagedFileError, TensorFormat
 from rsfast.training.feed import Draw, Feed
@@ -44,7 +46,11 @@ class TeacherLogits:
             computed.append(self._live(*drawn).half())
             yield drawn, computed[-1]
         if path:
-            ranks.once(FORMAT.write, path, {"logits": torch.stack(computed)}, self.route)
+            try:
+                ranks.once(FORMAT.write, path, {"logits": torch.stack(computed)}, self.route)
+            except (RsfastError, OSError) as error:  # the store only saves time, and must cost no epoch
+                note(f"The teacher's logits are not being stored. {error}")
+                self._folder = None
 
     @cached_property
     def _live(self) -> Callable[..., Tensor]:

@@ -205,3 +205,11 @@ def test_real_files_of_every_format(real_data):
         assert (images[deep].bands, images[deep].pixels.dtype) == (RGB, np.uint16)
         assert images[deep].pixels.max() > 255
     assert images["palette-1c-8b.tiff"].bands == images["quad-tile.jpg.tiff"].bands == RGB
+
+
+def test_named_bands_keep_their_names_beside_an_unnamed_alpha_band(tmp_path):
+    pixels = np.dstack([noise(), np.full((8, 8), 255, np.uint8)])
+    path = tmp_path / "warped.tif"
+    save_raster(path, pixels, ("B02", "B03", "B04", None), driver="GTiff")
+    (image,) = read_images(find_images([path]), (8, 8), ("B04", "B03", "B02"), "uint8")
+    assert np.array_equal(image, pixels[..., 2::-1])

@@ -1,8 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
 from rsfast.benchmarks.subjects import subject
-from rsfast.inference import precision
+from rsfast.data.loaders import open_loader
+from rsfast.inference import frozen, precision
+from rsfast.inference.evaluation import frozen_logits
 from rsfast.inference.frozen import Frozen
 from rsfast.inference.precision import Scoring, Trial, freeze_teacher
 from rsfast.runtime.device import choose_runtime
@@ -58,3 +61,15 @@ def test_a_failed_trial_leaves_the_job_to_fp32():
 def test_only_a_long_job_that_allows_it_tries_bf16(monkeypatch, bf16_hardware, lowest, images, used):
     monkeypatch.setattr(precision, "freeze_for_scoring", lambda *arguments: rounding(0)(arguments[-1]))
     assert Scoring(lowest).freeze(subject(NET, 64), choose_runtime("cpu"), 8, images).precision == used
+
+
+def test_a_long_job_is_tried_on_all_its_classes_and_keeps_its_order(data, monkeypatch, bf16_hardware):
+    tried, compare, runtime = [], Trial.compare, choose_runtime("cpu")
+    model, indices = subject(NET, 32, classes=3), np.arange(len(data))
+    loader = open_loader(data, "native", runtime.device)
+    exact = frozen_logits(model, loader, indices, runtime)
+    monkeypatch.setattr(precision, "TRIAL_IMAGES", 9)
+    monkeypatch.setitem(frozen.PIXELS_PER_BATCH, "cpu", 9 * 32**2)
+    monkeypatch.setattr(Trial, "compare", lambda *arguments: tried.append(compare(*arguments)) or tried[-1])
+    assert torch.equal(frozen_logits(model, loader, indices, runtime).argmax(1), exact.argmax(1))
+    torch.testing.assert_close(torch.cat(tried), exact[::10], atol=1e-3, rtol=0)

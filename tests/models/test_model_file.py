@@ -47,3 +47,12 @@ def test_a_newer_format_is_refused(model, path, monkeypatch):
         save_model(model, path)
     with pytest.raises(RsfastError, match=r"format 99.*Upgrade rsfast"):
         read_model(path)
+
+
+@pytest.mark.parametrize(("sound", "changed"), [(b"green", b"greem"), (b"version", b"versiom")])
+def test_damage_to_the_description_is_noticed(tmp_path, sound, changed):
+    path = tmp_path / "model.safetensors"
+    save_model(subject(NET, 32, classes=3), path)
+    path.write_bytes(path.read_bytes().replace(sound, changed, 1))
+    with pytest.raises(RsfastError, match="no rsfast model file"):
+        read_model(path)

@@ -66,11 +66,17 @@ def test_bad_settings_are_named(changes, message):
         changes.apply("fast")
 
 
-def test_small_data_gets_more_epochs_unless_they_were_given():
-    recipe = Changes(set={"epochs": 10, "least_views": 6000}).apply("fast")
-    assert [recipe.stages(images)[0].epochs for images in (5000, 600, 300, 10)] == [10, 10, 20, 30]
+def test_the_epochs_suit_the_data_unless_they_were_given():
+    recipe = Changes(set={"epochs": 10, "least_views": 6000, "most_views": 100_000}).apply("fast")
+    assert [recipe.stages(images)[0].epochs for images in (10**6, 20_000, 5000, 300, 10)] == [
+        3,
+        5,
+        10,
+        20,
+        30,
+    ]
     for given in Changes(epochs=10), Changes(set={"epochs": 10}):
-        assert given.apply("fast").stages(10)[0].epochs == 10
+        assert {given.apply("fast").stages(images)[0].epochs for images in (10, 10**6)} == {10}
 
 
 def test_only_pretrained_networks_enlarge_only_small_tiles():

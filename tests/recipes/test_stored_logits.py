@@ -57,3 +57,10 @@ def test_a_damaged_entry_is_made_again(first, home, tmp_path):
     again = rsfast.distill(out=tmp_path / "again", **OPTIONS)
     assert again.metrics["teacher"]["stored_epochs"] == 1
     assert same_weights(again.model, first.model)
+
+
+def test_a_store_that_cannot_be_written_costs_no_training(first, home, tmp_path, capsys):
+    shutil.rmtree(home / "teacher-logits")
+    (home / "teacher-logits").write_text("in the way")
+    assert same_weights(rsfast.distill(out=tmp_path / "again", **OPTIONS).model, first.model)
+    assert capsys.readouterr().err.count("not being stored") == 1

@@ -47,6 +47,12 @@ def test_a_large_mean_does_not_swamp_the_variance():
     assert_trains_alike(nn.BatchNorm2d(32), random_images(8, 32, 16, 16) + 1000, tolerance=1e-4)
 
 
+def test_nor_does_an_outlier_in_the_corner():
+    inputs = random_images(4, 32, 64, 64)
+    inputs[0, :, 0, 0] = 100
+    assert_trains_alike(nn.BatchNorm2d(32), inputs, tolerance=1e-4)
+
+
 def test_nan_is_passed_on():
     inputs = random_images(2, 32, 2, 2)
     inputs[1, 3, 0, 0] = torch.nan

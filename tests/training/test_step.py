@@ -2,6 +2,7 @@ import copy
 import math
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import pytest
 import torch
@@ -111,7 +112,10 @@ def test_a_short_run_is_not_compiled(data):
 
 
 def test_averaging_gives_the_mean_of_the_last_epochs_weights(data):
-    runtime, stage = Runtime(torch.device("cpu")), replace(STAGE, epochs=5, decay="constant")
+    runtime, stage = (
+        Runtime(torch.device("cpu")),
+        replace(STAGE, epochs=5, decay="constant", settling_steps=0),
+    )
     plain, history = make_step(data, runtime, stage), []
     for epoch in range(stage.epochs):
         list(plain.epoch(epoch))
@@ -127,7 +131,19 @@ def test_early_epochs_see_smaller_images_and_the_last_never_does(data):
     step, sides = make_step(data, Runtime(torch.device("cpu")), replace(STAGE, early=1, early_zoom=0.75)), []
     step._module.body.register_forward_pre_hook(lambda _, inputs: sides.append(inputs[0].shape[-1]))
     losses(step)
-    assert sides[:: step.feed.steps] == [24, 24, 32]
+    assert sides[:: step.feed.steps] == [24, 24, 32, 32]
+
+
+def test_settling_makes_batch_norm_the_mean_of_fresh_batches(data, as_on_a_gpu):
+    step = make_step(data, Runtime(torch.device("cpu")), replace(STAGE, settling_steps=3))
+    losses(step)
+    expected, batches = copy.deepcopy(step.network), map(step.feed.batch, step.feed.draws(STAGE.epochs))
+    torch.optim.swa_utils.update_bn(islice(batches, 3), expected)
+    found, expected = (each.body.bn2 for each in (step.network, expected))
+    torch.testing.assert_close(
+        (found.running_mean, found.running_var), (expected.running_mean, expected.running_var)
+    )
+    assert found.momentum == 0.1
 
 
 def test_gradients_stay_bounded_from_a_zero_classifier(data):

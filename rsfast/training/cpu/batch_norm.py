@@ -15,7 +15,6 @@ from torch import Tensor
 from rsfast.training.cpu.launch import (
     Activations,
     Floats,
-    Team,
     add_up,
     block_start,
     blocked_zeros,
@@ -38,6 +37,7 @@ from rsfast.training.cpu.vectors import (
 )
 
 ROWS = 8  # pixels that share one load of a block's coefficients and one update of its sums
+SAMPLES, SCATTER = 16, 1_000_003  # a prime step, which does not keep to the corners of the images
 LN2 = math.log(2)
 MEAN, SCALE, BIAS, PRECISION = range(4)  # the rows of `affine`
 
@@ -106,7 +106,7 @@ def _pixel_rows(tensor: Tensor) -> Activations:
 
 @serial
 def _measure(
-    team: Team,
+    threads: int,
     x: Activations,
     weight: Floats,
     bias: Floats,
@@ -119,12 +119,13 @@ def _measure(
 ) -> None:
     images, pixels, channels = x.shape
     moments, count = np.zeros((2, channels), np.float32), images * pixels
-    for block in range(
-        0, channels, LANES
-    ):  # measuring from the first pixel keeps the variance from cancelling
-        store(affine, block_start(block, channels), load(x, block_start(block, channels)))
-    sums = blocked_zeros(team[1], 2, channels)
-    share_out(team, _sum_moments, images, (x, affine, sums))
+    for block in range(0, channels, LANES):  # measuring from a rough mean keeps the variance from cancelling
+        channel, total = block_start(block, channels), splat(0)
+        for sample in range(SAMPLES):
+            total += load(x, sample * SCATTER % count * channels + channel)
+        store(affine[MEAN], channel, total / SAMPLES)
+    sums = blocked_zeros(threads, 2, channels)
+    share_out(threads, _sum_moments, images, (x, affine, sums))
     add_up(sums, moments)
     for channel in range(channels):
         offset = moments[0, channel] / count
@@ -140,23 +141,29 @@ def _measure(
 
 @serial
 def _pool(
-    team: Team, x: Activations, weights: Activations, weighted: bool, affine: Floats, act: Act, pooled: Floats
+    threads: int,
+    x: Activations,
+    weights: Activations,
+    weighted: bool,
+    affine: Floats,
+    act: Act,
+    pooled: Floats,
 ) -> None:
     """Each image's sums of the activation, or of its products with `weights`."""
     images, _, channels = x.shape
     sums = blocked_zeros(1, images, channels)
-    share_out(team, _sum_activations, images, (x, weights, weighted, affine, act, sums))
+    share_out(threads, _sum_activations, images, (x, weights, weighted, affine, act, sums))
     add_up(sums, pooled)
 
 
 @serial
-def _normalise(team: Team, x: Activations, affine: Floats, act: Act, gate: Floats, y: Activations) -> None:
-    share_out(team, _write_outputs, len(x), (x, affine, act, gate, y))
+def _normalise(threads: int, x: Activations, affine: Floats, act: Act, gate: Floats, y: Activations) -> None:
+    share_out(threads, _write_outputs, len(x), (x, affine, act, gate, y))
 
 
 @serial
 def _differentiate(
-    team: Team,
+    threads: int,
     x: Activations,
     dy: Activations,
     affine: Floats,
@@ -168,8 +175,8 @@ def _differentiate(
 ) -> None:
     """Fill `dx`, and `gradients` with those of the bias and the weight."""
     images, pixels, channels = x.shape
-    sums = blocked_zeros(team[1], 2, channels)
-    share_out(team, _sum_gradients, images, (x, dy, affine, act, gate, through_gate, sums))
+    sums = blocked_zeros(threads, 2, channels)
+    share_out(threads, _sum_gradients, images, (x, dy, affine, act, gate, through_gate, sums))
     add_up(sums, gradients)
     through_statistics = np.empty((2, channels), np.float32)
     for channel in range(channels):
@@ -179,7 +186,7 @@ def _differentiate(
             gradients[1, channel] * affine[PRECISION, channel] / (images * pixels)
         )
     share_out(
-        team, _write_gradients, images, (x, dy, affine, act, gate, through_gate, through_statistics, dx)
+        threads, _write_gradients, images, (x, dy, affine, act, gate, through_gate, through_statistics, dx)
     )
 
 

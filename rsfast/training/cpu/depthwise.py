@@ -11,7 +11,6 @@ from torch import Tensor
 from rsfast.training.cpu.launch import (
     Activations,
     Floats,
-    Team,
     add_up,
     block_start,
     blocked_zeros,
@@ -80,7 +79,7 @@ class Depthwise(torch.autograd.Function):
 
 @serial
 def _filter(
-    team: Team,
+    threads: int,
     source: Activations,
     taps: Floats,
     down: Spans,
@@ -89,15 +88,17 @@ def _filter(
     tap_step: int,
     target: Activations,
 ) -> None:
-    share_out(team, _write_filtered, len(source), (source, taps, down, across, source_step, tap_step, target))
+    share_out(
+        threads, _write_filtered, len(source), (source, taps, down, across, source_step, tap_step, target)
+    )
 
 
 @serial
 def _tap_gradients(
-    team: Team, x: Activations, dy: Activations, down: Spans, across: Spans, stride: int, d_taps: Floats
+    threads: int, x: Activations, dy: Activations, down: Spans, across: Spans, stride: int, d_taps: Floats
 ) -> None:
-    sums = blocked_zeros(team[1], len(down) * len(across), x.shape[3])
-    share_out(team, _sum_tap_gradients, len(x), (x, dy, down, across, stride, sums))
+    sums = blocked_zeros(threads, len(down) * len(across), x.shape[3])
+    share_out(threads, _sum_tap_gradients, len(x), (x, dy, down, across, stride, sums))
     add_up(sums, d_taps)
 
 

@@ -8,18 +8,19 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rsfast.augment.threads import openmp_parallel
 from rsfast.training.cpu.vectors import LANES, intrinsic
+
+FLOATS_BETWEEN_PARTS = 1024  # a page, or each core's prefetcher keeps taking the other's sums from it
 
 Floats = NDArray[np.float32]
 Activations = NDArray[Any]  # images, .., channels: float32, or bf16's bits as uint16
-Team = tuple[int, int]  # the address of OpenMP's entry point, and its number of threads
+_INT = ir.IntType(32)
 
 # Those that Python calls return nothing: while numba wraps a result, Ctrl-C turns into a SystemError.
 serial: Callable[..., Any] = numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -27,13 +28,18 @@ serial: Callable[..., Any] = numba.njit(cache=True, nogil=True, error_model="num
 kernel: Callable[..., Any] = numba.njit(cache=True, nogil=True, error_model="numpy", _nrt=False)  # type: ignore[call-overload]
 
 
-def team() -> Team:
-    return _openmp_address(), torch.get_num_threads()
+def team() -> int:
+    """How many threads PyTorch has. Call it before any kernel."""
+    _link_openmp()
+    return torch.get_num_threads()
 
 
 @cache
-def _openmp_address() -> int:
-    return ctypes.cast(openmp_parallel(), ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+def _link_openmp() -> None:
+    """Under names of our own, since the process may hold another OpenMP beside PyTorch's."""
+    libraries = ctypes.CDLL(torch._C.__file__)
+    for name in "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads":
+        binding.add_symbol(f"rsfast_{name}", ctypes.cast(getattr(libraries, name), ctypes.c_void_p).value)
 
 
 def nhwc(tensor: Tensor) -> Activations:
@@ -47,7 +53,7 @@ def empty_channels_last(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 @intrinsic
-def share_out(typing: Any, team: Any, function: Any, images: Any, arguments: Any) -> Any:
+def share_out(typing: Any, threads: Any, function: Any, images: Any, arguments: Any) -> Any:
     """Call `function(part, start, stop, *arguments)` for each thread's equal part of `images`.
 
     A step launches some 400 kernels. Through a Python callback, each would wait for the GIL on every thread.
@@ -56,43 +62,47 @@ def share_out(typing: Any, team: Any, function: Any, images: Any, arguments: Any
     compiled = function.dispatcher.get_compile_result(call)
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Any:
-        (address, parts), word = cgutils.unpack_tuple(builder, values[0]), ir.IntType(32)
-        job = cgutils.make_anonymous_struct(builder, [parts.type(0), parts, values[2], values[3]])
-        shared = cgutils.alloca_once_value(builder, job)
+        parts, _, images, rest = values
+        job = cgutils.alloca_once_value(
+            builder, cgutils.make_anonymous_struct(builder, [parts, images, rest])
+        )
         context.add_linking_libs([compiled.library])
-        worker = _worker(context, builder.module, shared.type, compiled)
-        entry = ir.FunctionType(ir.VoidType(), [worker.type, shared.type, word, word])
-        threads = builder.trunc(parts, word)
-        builder.call(builder.inttoptr(address, entry.as_pointer()), [worker, shared, threads, word(0)])
+        worker = _worker(context, builder.module, job.type, compiled)
+        _call_openmp(
+            builder, "GOMP_parallel", ir.VoidType(), worker, job, builder.trunc(parts, _INT), _INT(0)
+        )
         return context.get_dummy_value()
 
-    return types.void(team, function, types.int64, arguments), generate
+    return types.void(types.int64, function, types.int64, arguments), generate
 
 
 def _worker(context: Any, module: ir.Module, job_pointer: ir.Type, compiled: Any) -> ir.Function:
-    """A C function that takes parts of the job until none is left: OpenMP may grant fewer threads."""
+    """Each thread keeps to its own part, which is in its cache. If OpenMP grants fewer, they take several."""
     worker = ir.Function(
         module, ir.FunctionType(ir.VoidType(), [job_pointer]), module.get_unique_name("worker")
     )
     worker.linkage = "internal"
-    begin, take, work, end = (worker.append_basic_block() for _ in range(4))
-    builder = ir.IRBuilder(begin)
-    taken, *fields = (cgutils.gep_inbounds(builder, worker.args[0], 0, index) for index in range(4))
-    parts, images, arguments = map(builder.load, fields)
-    builder.branch(take)
-    with builder.goto_block(take):
-        part = builder.atomic_rmw("add", taken, parts.type(1), "monotonic")
-        builder.cbranch(builder.icmp_signed("<", part, parts), work, end)
-    with builder.goto_block(work):
-        edges = [
+    builder = ir.IRBuilder(worker.append_basic_block())
+    parts, images, rest = cgutils.unpack_tuple(builder, builder.load(worker.args[0]))
+    own, threads = (
+        builder.sext(_call_openmp(builder, name, _INT), parts.type)
+        for name in ("omp_get_thread_num", "omp_get_num_threads")
+    )
+    with cgutils.for_range_slice(builder, own, parts, threads) as (part, _):
+        start, stop = (
             builder.sdiv(builder.mul(images, each), parts) for each in (part, builder.add(part, part.type(1)))
-        ]
-        values = [part, *edges, *cgutils.unpack_tuple(builder, arguments)]
+        )
+        values = [part, start, stop, *cgutils.unpack_tuple(builder, rest)]
         context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
-        builder.branch(take)
-    with builder.goto_block(end):
-        builder.ret_void()
+    builder.ret_void()
     return worker
+
+
+def _call_openmp(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Workers differ in their types, so pointers go as pointers to bytes."""
+    plain = [builder.bitcast(each, cgutils.voidptr_t) if each.type.is_pointer else each for each in arguments]
+    signature = ir.FunctionType(result, [each.type for each in plain])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"rsfast_{name}"), plain)
 
 
 @kernel
@@ -104,13 +114,14 @@ def block_start(block: int, channels: int) -> int:
 @serial
 def blocked_zeros(parts: int, sums: int, channels: int) -> Floats:
     """Sums by part and channel, in which the last block has room of its own and counts nothing twice."""
-    return np.zeros((parts, sums, -(-channels // LANES) * LANES), np.float32)
+    width = -(-channels // LANES) * LANES
+    return np.zeros((parts, sums + FLOATS_BETWEEN_PARTS // width + 1, width), np.float32)
 
 
 @serial
 def add_up(blocked: Floats, result: Floats) -> None:
     """Add every part to `result`, each channel in its own place."""
-    (parts, sums, width), channels = blocked.shape, result.shape[1]
+    (parts, _, width), (sums, channels) = blocked.shape, result.shape
     for part in range(parts):
         for row in range(sums):
             for channel in range(channels - LANES):

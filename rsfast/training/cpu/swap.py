@@ -44,6 +44,8 @@ def with_cpu_kernels(network: nn.Module) -> nn.Module:
             module.forward = partial(_depthwise, module)
         elif isinstance(module, nn.Conv2d) and module.groups > 1:
             module.forward = partial(_in_fp32, module.forward)
+        elif _is_pointwise(module):
+            module.forward = partial(_pointwise, module)
     block: Any
     for block in twin.modules():
         if norm := _norm_before_squeeze(block):
@@ -60,6 +62,14 @@ def _is_plain_depthwise(convolution: Any) -> bool:
         and convolution.dilation == (1, 1)
         and convolution.padding_mode == "zeros"
         and not isinstance(convolution.padding, str)
+    )
+
+
+def _is_pointwise(convolution: Any) -> bool:
+    return (
+        type(convolution) is nn.Conv2d
+        and convolution.kernel_size == convolution.stride == (1, 1)
+        and convolution.padding == (0, 0)
     )
 
 
@@ -94,6 +104,14 @@ def _gate(squeeze: Any, means: Tensor) -> Tensor:
     reduce, expand = squeeze.conv_reduce, squeeze.conv_expand
     hidden = squeeze.act1(functional.linear(means, reduce.weight.flatten(1), reduce.bias))
     return squeeze.gate(functional.linear(hidden, expand.weight.flatten(1), expand.bias))
+
+
+def _pointwise(convolution: nn.Conv2d, inputs: Tensor) -> Tensor:
+    """On small maps in bf16, a matrix product differentiates faster than a convolution. In fp32 it is slower."""
+    if not torch.is_autocast_enabled("cpu"):
+        return nn.Conv2d.forward(convolution, inputs)
+    pixels = functional.linear(inputs.permute(0, 2, 3, 1), convolution.weight.flatten(1), convolution.bias)
+    return pixels.permute(0, 3, 1, 2)
 
 
 def _in_fp32(convolve: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
