@@ -24,7 +24,7 @@ def worth_a_trial(runtime: Runtime, images: float) -> bool:
 
 
 def trial_first(count: int) -> np.ndarray:
-    """An order for `count` images that begins with a trial's worth from all over: they come sorted by class."""
+    """An order for `count` images, which come sorted by class, that starts with a trial from all over."""
     stride = count // TRIAL_IMAGES if count >= TRIALS_IN_A_JOB * TRIAL_IMAGES else 1
     return np.argsort(np.arange(count) % stride > 0, kind="stable")
 

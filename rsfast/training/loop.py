@@ -27,11 +27,12 @@ def fit(step: Step, checkpoint: Path, title: str, after_epoch: Callable[[dict[st
     if curve:
         note(f"{title}: resuming after epoch {len(curve)} of {epochs}.")
     save_at = -math.inf
+    own_stream = [] if ranks.leads else [ranks.own]  # or every rank would drop out the same units
     with progress(title, epochs * steps, done=len(curve) * steps) as advance:
         for epoch in range(len(curve), epochs):
             started = time.monotonic()
             total_loss = torch.zeros((), device=step.runtime.device)
-            with seeded((*step.feed.key, epoch, ranks.own), step.runtime.device):
+            with seeded((*step.feed.key, epoch, *own_stream), step.runtime.device):
                 for loss in step.epoch(epoch):
                     total_loss += loss
                     advance(1)

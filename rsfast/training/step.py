@@ -125,7 +125,7 @@ class Step:
 
     @torch.no_grad()
     def _settle_statistics(self) -> None:
-        """BatchNorm's running statistics are those of the last ten batches or so. Make them a mean of more."""
+        """Running statistics are those of the last ten batches or so. Make them the mean of more."""
         momenta = {each: each.momentum for each in self._module.modules() if isinstance(each, _BatchNorm)}
         draws = islice(self.feed.draws(self.stage.epochs), self.stage.settling_steps if momenta else 0)
         for count, drawn in enumerate(draws, start=1):

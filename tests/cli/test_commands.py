@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from rsfast.augment import numba_kernels
-from rsfast.benchmarks import self_checks
 from rsfast.cli.main import main
 from tests.small import NET, OTHER_NET
 
@@ -108,5 +107,4 @@ def test_doctor_checks_the_kernels_and_says_why_a_path_is_off(run):
 def test_doctor_fails_on_a_wrong_kernel(run, monkeypatch):
     augment = numba_kernels.augment
     monkeypatch.setattr(numba_kernels, "augment", lambda *arguments: 0.95 * augment(*arguments))
-    monkeypatch.setattr(self_checks, "MODEL", NET)
     assert "here: augmentation kernels (numba)." in run("doctor --device cpu", fails=True)

@@ -64,6 +64,7 @@ def test_ctrl_c_still_works_after_engines_are_dropped():
     program = """
 import gc, signal, torch
 from rsfast.inference.openvino_engine import OpenVinoEngine
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 model, example = torch.nn.Conv2d(3, 2, 1), torch.rand(1, 3, 4, 4)
 first, second = (OpenVinoEngine(model, example, "fp32", 1) for _ in range(2))
 del first

@@ -592,12 +592,13 @@ def test_a_disk_that_fills_under_gdal_costs_no_work(make_map, scene, tmp_path, l
 
 # Each line on its input starts the command in a fork, which spares the test an import of PyTorch for each.
 LAUNCHER = """
-import os, sys
+import os, signal, sys
 import rsfast.api.map
 from rsfast.cli.main import main
 from rsfast.inference import frozen
 
 frozen.PIXELS_PER_BATCH["cpu"] = int(sys.argv.pop())
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 for _ in sys.stdin:
     if not (child := os.fork()):
         main()

@@ -107,7 +107,7 @@ def _gate(squeeze: Any, means: Tensor) -> Tensor:
 
 
 def _pointwise(convolution: nn.Conv2d, inputs: Tensor) -> Tensor:
-    """On small maps in bf16, a matrix product differentiates faster than a convolution. In fp32 it is slower."""
+    """On small maps, a matrix product differentiates faster than a convolution, but only in bf16."""
     if not torch.is_autocast_enabled("cpu"):
         return nn.Conv2d.forward(convolution, inputs)
     pixels = functional.linear(inputs.permute(0, 2, 3, 1), convolution.weight.flatten(1), convolution.bias)
