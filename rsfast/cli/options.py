@@ -15,7 +15,7 @@ DeviceOption = Annotated[str | None, Option(help="cpu, cuda or cuda:N; by defaul
 LoaderOption = Annotated[str | None, Option(help="native, ffcv or dali.")]
 TtaFlag = Annotated[bool, Option("--tta", help="Average over flips and quarter turns, for 8 times the work.")]
 PrecisionOption = Annotated[
-    str | None, Option(help="fp32, or bf16 for long jobs on hardware that has it. The labels stay fp32's.")
+    str | None, Option(help="fp32, or bf16 for a long job, if its labels pass a trial.")
 ]
 
 _TRAINING_OPTIONS = {

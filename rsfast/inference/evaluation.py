@@ -1,7 +1,8 @@
 """Running a model over images of a dataset."""
 
+import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache
 
 import numpy as np
 import torch
@@ -12,15 +13,14 @@ from rsfast.data.dataset import Dataset
 from rsfast.data.loaders import Loader
 from rsfast.data.order import evaluation_order
 from rsfast.data.scaling import Scaling
-from rsfast.inference.frozen import batch_size_for
+from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring
 from rsfast.inference.metrics import Evaluation, score
-from rsfast.inference.precision import Scoring, trial_first
+from rsfast.inference.precision import in_two_passes, worth_a_trial
+from rsfast.inference.turns import VIEWS, with_turns
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note, progress
-from rsfast.runtime.device import Runtime
+from rsfast.runtime.device import Precision, Runtime
 from rsfast.runtime.errors import RsfastError
-
-Forward = Callable[[Tensor], Tensor]
 
 
 def plain_batches(loader: Loader, indices: np.ndarray, scaling: Scaling, batch_size: int) -> Iterator[Tensor]:
@@ -31,34 +31,45 @@ def plain_batches(loader: Loader, indices: np.ndarray, scaling: Scaling, batch_s
 def frozen_logits(
     model: Classifier, loader: Loader, indices: np.ndarray, runtime: Runtime, tta: bool = False
 ) -> Tensor:
-    return _logits(partial(Scoring("bf16", tta).freeze, model, runtime), model, loader, indices, runtime)
+    images = math.ceil(len(indices) / runtime.ranks.count)
+    batch_size = batch_size_for(model, runtime, images)
+
+    @cache
+    def frozen(precision: Precision) -> Frozen:
+        once = freeze_for_scoring(model, runtime, batch_size, images * (VIEWS if tta else 1), precision)
+        return with_turns(once) if tta else once
+
+    def logits_in(precision: Precision, chosen: np.ndarray) -> Tensor:
+        return _logits(frozen(precision), model, loader, chosen, batch_size, runtime)
+
+    return in_two_passes(logits_in, indices) if worth_a_trial(runtime, images) else logits_in("fp32", indices)
 
 
 def live_logits(model: Classifier, loader: Loader, indices: np.ndarray, runtime: Runtime) -> Tensor:
     """Through a model that is still learning: freezing it anew would take longer than it saves."""
+    batch_size = batch_size_for(model, runtime, math.ceil(len(indices) / runtime.ranks.count))
     with runtime.for_stock_layers(model).autocast():
-        return _logits(lambda *_: model.eval(), model, loader, indices, runtime)
+        return _logits(model.eval(), model, loader, indices, batch_size, runtime)
 
 
 @torch.no_grad()
 def _logits(
-    prepare: Callable[[int, int], Forward],
+    forward: Callable[[Tensor], Tensor],
     model: Classifier,
     loader: Loader,
     indices: np.ndarray,
+    batch_size: int,
     runtime: Runtime,
 ) -> Tensor:
     """Each image is scored by one rank, and all ranks receive all the logits."""
     own = np.array_split(indices, runtime.ranks.count)[runtime.ranks.own]
     logits = []
     if len(own):
-        batch_size, order = batch_size_for(model, runtime, len(own)), trial_first(len(own))
-        forward = prepare(batch_size, len(own))
         with progress("Scoring", len(own)) as advance:
-            for batch in plain_batches(loader, own[order], model.card.scaling, batch_size):
+            for batch in plain_batches(loader, own, model.card.scaling, batch_size):
                 logits.append(forward(batch))
                 advance(len(batch))
-        logits = [torch.cat(logits).cpu()[order.argsort()]]
+        logits = [torch.cat(logits)[: len(own)].cpu()]
     return torch.cat([each for of_rank in runtime.ranks.collect(logits) for each in of_rank])
 
 

@@ -1,11 +1,13 @@
 """Labels for image files."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -14,11 +16,12 @@ from rsfast.augment.augmenter import scaled
 from rsfast.data.images import ImageFile, find_images, read_images
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import check_scaling
-from rsfast.inference.frozen import Frozen, batch_size_for, is_large_job
-from rsfast.inference.precision import Scoring
+from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring, is_large_job
+from rsfast.inference.precision import lowest_that_agrees, trial_sample, worth_a_trial
+from rsfast.inference.turns import VIEWS, with_turns
 from rsfast.models.classifier import Classifier
-from rsfast.runtime.console import progress
-from rsfast.runtime.device import Precision, Runtime
+from rsfast.runtime.console import note, progress
+from rsfast.runtime.device import DTYPES, Precision, Runtime
 from rsfast.runtime.errors import RsfastError
 
 StrPath = str | os.PathLike[str]
@@ -33,6 +36,11 @@ class Guess(TypedDict):
 class Prediction(Guess):
     path: str
     top: NotRequired[list[Guess]]  # the likeliest classes, where more than one was asked for
+
+
+class _Batch(NamedTuple):
+    paths: Sequence[str]
+    images: torch.Tensor
 
 
 class UnreadableImagesError(RsfastError):
@@ -51,7 +59,8 @@ class Predictor:
         self.module = module
         self.classes = module.card.classes
         self._runtime = runtime
-        self._frozen: dict[tuple[bool, Scoring], Frozen] = {}
+        self._batch_size = batch_size_for(module, runtime, sys.maxsize)
+        self._frozen: dict[tuple[bool, Precision], Frozen] = {}
 
     def predict(
         self, paths: Paths, top: int = 1, *, tta: bool = False, precision: Precision = "fp32"
@@ -65,32 +74,52 @@ class Predictor:
         """Each image's prediction as soon as it is made, or else the error that names the file."""
         if top < 1:
             raise RsfastError(f"--top must be 1 or more, not {top}.")
+        if precision not in DTYPES:
+            raise RsfastError(f"Unknown precision '{precision}'. Choose {' or '.join(DTYPES)}.")
         files = find_images(list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths)))
-        return self._stream(files, top, Scoring(precision, tta))
+        return self._stream(files, top, tta, precision)
 
     def _stream(
-        self, files: list[ImageFile], top: int, scoring: Scoring
+        self, files: list[ImageFile], top: int, tta: bool, precision: Precision
     ) -> Iterator[Prediction | RsfastError]:
-        model, runtime = self.module, self._runtime
-        batch_size = batch_size_for(model, runtime, len(files))
-        # A large job has an engine and full batches. A small one takes any batch, and waits for no compiler.
-        large = is_large_job(model, runtime, len(files) * scoring.views)
-        if (large, scoring) not in self._frozen:
-            graphs = runtime.graphs and large
-            self._frozen[large, scoring] = scoring.freeze(
-                model, replace(runtime, graphs=graphs), batch_size, len(files)
-            )
-        frozen, results = self._frozen[large, scoring], self._read(files)
+        work = len(files) * (VIEWS if tta else 1)
+        large = is_large_job(self.module, self._runtime, work)
+        frozen = self._route(files, work, large, precision if worth_a_trial(self._runtime, work) else "fp32")
+        forward = with_turns(frozen) if tta else frozen
         with progress("Predicting", len(files)) as advance:
-            while batch := list(islice(results, batch_size)):
-                yield from (each for each in batch if isinstance(each, RsfastError))
-                if readable := [each for each in batch if not isinstance(each, RsfastError)]:
-                    names, images = zip(*readable, strict=True)
-                    padding = images[-1:] * (batch_size - len(images)) * large
-                    raw = RawBatch.of(torch.from_numpy(np.stack(images + padding)).to(runtime.device))
-                    inputs = scaled(raw, model.card.scaling, None if large else "reference")
-                    yield from self._predictions(names, frozen(inputs), top)
-                advance(len(batch))
+            for each in self._batches(files, large):
+                if isinstance(each, RsfastError):
+                    yield each
+                    advance(1)
+                else:
+                    yield from self._predictions(each.paths, forward(each.images), top)
+                    advance(len(each.paths))
+
+    def _route(self, files: list[ImageFile], work: int, large: bool, lowest: Precision) -> Frozen:
+        """A large job has an engine and full batches. A small one takes any, and waits for no compiler."""
+        if (large, lowest) not in self._frozen:
+            runtime = replace(self._runtime, graphs=self._runtime.graphs and large)
+            freeze_in = partial(freeze_for_scoring, self.module, runtime, self._batch_size, work)
+            if lowest == "fp32":
+                frozen = freeze_in("fp32")
+            else:
+                sample = self._batches(trial_sample(files), large)
+                frozen = lowest_that_agrees(
+                    freeze_in, (each.images for each in sample if isinstance(each, _Batch))
+                )
+                note(f"After a trial of bf16 against fp32, this model runs in {frozen.precision}.")
+            self._frozen[large, lowest] = frozen
+        return self._frozen[large, lowest]
+
+    def _batches(self, files: list[ImageFile], large: bool) -> Iterator[_Batch | RsfastError]:
+        results = self._read(files)
+        while batch := list(islice(results, self._batch_size)):
+            yield from (each for each in batch if isinstance(each, RsfastError))
+            if readable := [each for each in batch if not isinstance(each, RsfastError)]:
+                paths, images = zip(*readable, strict=True)
+                padding = images[-1:] * (self._batch_size - len(images)) * large
+                raw = RawBatch.of(torch.from_numpy(np.stack(images + padding)).to(self._runtime.device))
+                yield _Batch(paths, scaled(raw, self.module.card.scaling, None if large else "reference"))
 
     def _read(self, files: list[ImageFile]) -> Iterator[tuple[str, np.ndarray] | RsfastError]:
         card = self.module.card

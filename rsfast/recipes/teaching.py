@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from rsfast.inference.evaluation import plain_batches
-from rsfast.inference.frozen import BatchShape, Frozen, is_large_job
-from rsfast.inference.precision import TRIAL_IMAGES, freeze_teacher, worth_a_trial
+from rsfast.inference.frozen import BatchShape, Frozen, freeze, is_large_job
+from rsfast.inference.precision import lowest_that_agrees, trial_sample, worth_a_trial
 from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import read_model
 from rsfast.recipes.runs import Run, digest, file_digest
@@ -36,7 +36,8 @@ class Teacher:
 
     def _freeze(self, shape: BatchShape, images: int) -> Frozen:
         study, (batch_size, height, width) = self.study, shape
-        sample = study.split.train[:: max(1, len(study.split.train) // TRIAL_IMAGES)]
-        batches = plain_batches(study.loader, sample, study.scaling, batch_size)
-        samples = (batch[..., :height, :width] for batch in batches)
-        return freeze_teacher(self.model, study.runtime, shape, images, samples)
+        freeze_in = partial(freeze, self.model, study.runtime, shape, images)
+        if not worth_a_trial(study.runtime, images):
+            return freeze_in("fp32")
+        batches = plain_batches(study.loader, trial_sample(study.split.train), study.scaling, batch_size)
+        return lowest_that_agrees(freeze_in, (batch[..., :height, :width] for batch in batches))

@@ -2,74 +2,69 @@ import numpy as np
 import pytest
 import torch
 
+import rsfast
 from rsfast.benchmarks.subjects import subject
 from rsfast.data.loaders import open_loader
-from rsfast.inference import frozen, precision
+from rsfast.inference import precision
 from rsfast.inference.evaluation import frozen_logits
 from rsfast.inference.frozen import Frozen
-from rsfast.inference.precision import Scoring, Trial, freeze_teacher
+from rsfast.inference.precision import in_two_passes, lowest_that_agrees
 from rsfast.runtime.device import choose_runtime
-from tests.small import NET
+from tests.small import NET, QUICK
 
 
-def rounding(by):
-    """Stand-ins whose images are their own logits. In bf16 the second class gains `by`."""
-
-    def freeze_in(precision="fp32"):
-        return Frozen(
-            lambda images: images.flatten(1) + torch.tensor([0, by * (precision == "bf16")]), "", precision
-        )
-
-    return freeze_in
-
-
-def leads(*values):
-    return torch.tensor([[value, 0.0] for value in values]).view(-1, 2, 1, 1)
+def logits_with(leads, precision):
+    """In bf16 the second class gains 0.1, and overturns any lead of exactly 7."""
+    gain = (0.1 + 99 * (leads == 7)) * (precision == "bf16")
+    return torch.stack([leads, gain], dim=1)
 
 
 @pytest.fixture
-def bf16_hardware(monkeypatch):
+def short_trials(monkeypatch):
     monkeypatch.setattr(precision, "has_bf16", lambda _: True)
+    monkeypatch.setattr(precision, "TRIAL_IMAGES", 9)
 
 
 @pytest.mark.parametrize(("flipped", "chosen"), [(1, "bf16"), (2, "fp32")])
-def test_a_teacher_takes_bf16_only_where_its_labels_agree(monkeypatch, bf16_hardware, flipped, chosen):
-    monkeypatch.setattr(
-        precision, "freeze", lambda _, __, ___, images, precision="fp32": rounding(0.1)(precision)
-    )
-    sample = leads(*[0.05] * flipped, *[3] * (300 - flipped))
-    teacher = freeze_teacher(subject(NET, 32), choose_runtime("cpu"), (300, 1, 1), 10**6, [sample])
-    assert teacher.precision == chosen
+def test_bf16_is_chosen_only_where_its_labels_agree(flipped, chosen):
+    def freeze_in(precision):
+        return Frozen(lambda images: logits_with(images.flatten(), precision), "", precision)
 
-
-def test_after_its_trial_bf16_serves_the_clear_cases_and_fp32_the_close_ones():
-    trial = Trial(rounding(0.1), rounding(0.1)())
-    assert trial.logits(leads(*[3] * 512))[:, 1].eq(0).all()
-    logits = trial.logits(leads(3, 0.05, -3, 0.25))
-    assert logits[:, 1].tolist() == pytest.approx([0.1, 0, 0.1, 0])
-
-
-def test_a_failed_trial_leaves_the_job_to_fp32():
-    trial = Trial(rounding(0.1), rounding(0.1)())
-    trial.logits(leads(*[0.05] * 3, *[3] * 509))
-    assert trial.logits(leads(3, -3))[:, 1].eq(0).all()
+    sample = torch.tensor([0.05] * flipped + [3] * (300 - flipped)).view(-1, 1, 1, 1)
+    assert lowest_that_agrees(freeze_in, [sample]).precision == chosen
 
 
 @pytest.mark.parametrize(
-    ("lowest", "images", "used"), [("fp32", 10**6, "fp32"), ("bf16", 4000, "fp32"), ("bf16", 10**6, "bf16")]
+    ("wild", "close", "in_bf16"), [(0, 0, 512), (0, 100, 412), (0, 200, 0), (2, 0, 512), (3, 0, 0)], ids=str
 )
-def test_only_a_long_job_that_allows_it_tries_bf16(monkeypatch, bf16_hardware, lowest, images, used):
-    monkeypatch.setattr(precision, "freeze_for_scoring", lambda *arguments: rounding(0)(arguments[-1]))
-    assert Scoring(lowest).freeze(subject(NET, 64), choose_runtime("cpu"), 8, images).precision == used
+def test_fp32_has_the_close_calls_and_all_of_a_job_whose_trial_fails(wild, close, in_bf16):
+    leads = torch.tensor([7.0] * wild + [0.15] * close + [3] * (512 - wild - close))
+    logits = in_two_passes(lambda precision, indices: logits_with(leads[indices], precision), np.arange(512))
+    assert torch.equal(logits[:, 0], leads)
+    assert logits[:, 1].count_nonzero() == in_bf16
 
 
-def test_a_long_job_is_tried_on_all_its_classes_and_keeps_its_order(data, monkeypatch, bf16_hardware):
-    tried, compare, runtime = [], Trial.compare, choose_runtime("cpu")
-    model, indices = subject(NET, 32, classes=3), np.arange(len(data))
+def test_the_trial_draws_on_the_whole_job():
+    asked = []
+    in_two_passes(lambda _, indices: asked.append(indices) or torch.eye(2)[indices % 2], np.arange(5120))
+    assert asked[0].tolist() == list(range(0, 5120, 10))
+
+
+def test_a_long_job_takes_bf16_and_keeps_the_labels(data, monkeypatch, short_trials):
+    model, indices, runtime = subject(NET, 32, classes=3), np.arange(len(data)), choose_runtime("cpu")
+    model.networks[0].head_parameters()[1].data[0] = 3
     loader = open_loader(data, "native", runtime.device)
-    exact = frozen_logits(model, loader, indices, runtime)
-    monkeypatch.setattr(precision, "TRIAL_IMAGES", 9)
-    monkeypatch.setitem(frozen.PIXELS_PER_BATCH, "cpu", 9 * 32**2)
-    monkeypatch.setattr(Trial, "compare", lambda *arguments: tried.append(compare(*arguments)) or tried[-1])
-    assert torch.equal(frozen_logits(model, loader, indices, runtime).argmax(1), exact.argmax(1))
-    torch.testing.assert_close(torch.cat(tried), exact[::10], atol=1e-3, rtol=0)
+    quick, exact = (frozen_logits(model, loader, each, runtime)[:71] for each in (indices, indices[:71]))
+    assert torch.equal(quick.argmax(1), exact.argmax(1))
+    assert 1e-4 < (quick - exact).abs().max() < 0.5
+
+
+def test_predict_takes_bf16_only_when_asked(data, scenes, short_trials):
+    model = rsfast.load_model(rsfast.train(model=NET, **QUICK | {"epochs": 5}), device="cpu")
+    exact, quick = model.predict(scenes), model.predict(scenes, precision="bf16")
+    assert [each.precision for each in model._frozen.values()] == ["fp32", "bf16"]
+    assert [each["confidence"] for each in quick] == pytest.approx(
+        [each["confidence"] for each in exact], abs=0.02
+    )
+    with pytest.raises(rsfast.RsfastError, match="Unknown precision"):
+        model.predict(scenes, precision="fp8")

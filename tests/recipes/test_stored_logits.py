@@ -35,7 +35,7 @@ def test_live_and_stored_logits_give_the_same_run(first, home, tmp_path, monkeyp
 
 
 def test_a_further_student_never_runs_the_teacher(first, monkeypatch):
-    monkeypatch.delattr(teaching, "freeze_teacher")
+    monkeypatch.delattr(teaching, "freeze")
     assert stored_epochs(student="hscnn", set={"loss": "kl", "early": 0.5}) == 2
 
 
