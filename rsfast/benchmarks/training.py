@@ -35,7 +35,7 @@ from rsfast.inference.metrics import accuracy
 from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import names_a_file
 from rsfast.models.names import TEACHERS
-from rsfast.recipes.recipe import HSCNN, SLT, Recipe
+from rsfast.recipes.recipe import FAST, HSCNN, SLT, Recipe
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import Precision, Runtime, has_bf16
 from rsfast.runtime.errors import RsfastError
@@ -102,7 +102,8 @@ def _compare(
 ) -> list[Row]:
     """Every contender trains its own copy of one network for as many steps, and is then scored."""
     runtime, side, classes = study.runtime, study.data.shape[0], len(study.data.classes)
-    batch_size = min(recipe.stage.batch_size, len(study.split.train))
+    (bounded,) = study.stages(replace(recipe, least_steps=0, cpu_batch_pixels=FAST.cpu_batch_pixels))
+    batch_size = min(bounded.batch_size, len(study.split.train))  # 64 large images would fill a CPU's memory
     recipe = replace(recipe, stage=replace(recipe.stage, batch_size=batch_size))
     student, teacher = subject(name, side, classes), subject("teacher", side, classes) if distill else None
     # A trained teacher must pass a check to run in bf16. For these random ones, both sides assume it.

@@ -8,7 +8,6 @@ from itertools import islice
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from rsfast.models.network import Network
@@ -16,6 +15,7 @@ from rsfast.runtime.device import Precision, Runtime, has_bf16
 from rsfast.runtime.graphs import Replayed
 from rsfast.training.cpu import swap
 from rsfast.training.feed import Draw, Feed
+from rsfast.training.finishing import average_weights, settle_statistics, share_statistics
 from rsfast.training.objectives import distillation_loss, supervised_loss
 from rsfast.training.settings import Distillation, Stage
 from rsfast.training.teacher_logits import TeacherLogits
@@ -69,11 +69,11 @@ class Step:
         else:
             for step, drawn in enumerate(self.feed.draws(epoch)):
                 yield update(rows[step], *drawn)
-        self._share_statistics()
-        self._average_weights(epoch)
+        share_statistics(self.network, self.runtime)
+        average_weights(self.network, self.average, self.stage, epoch)
         if epoch + 1 == self.stage.epochs and self.stage.settling_steps:
-            self._settle_statistics()
-            self._share_statistics()
+            draws = islice(self.feed.draws(epoch + 1), self.stage.settling_steps)
+            settle_statistics(self._module, (self.feed.batch(drawn)[0] for drawn in draws), self.runtime)
 
     def _trainable(self) -> nn.Module:
         """The network with the fastest layers that the device has, and in step with the other ranks."""
@@ -84,9 +84,8 @@ class Step:
     def _update_at(self, zoom: float) -> Callable[..., Tensor]:
         if zoom not in self._updates:
             update = partial(self._update, zoom)
-            self._updates = {
-                zoom: Replayed(update) if self.runtime.graphs else update
-            }  # frees the last graph
+            self._updates.clear()  # which frees the graph of the size before
+            self._updates[zoom] = Replayed(update) if self.runtime.graphs else update
         return self._updates[zoom]
 
     def _update(
@@ -118,33 +117,6 @@ class Step:
         if self.teaching and teacher is not None:
             return distillation_loss(loss, logits, teacher.float(), self.teaching.settings, progress)
         return loss
-
-    def _share_statistics(self) -> None:
-        """Each rank's BatchNorm has seen only its own part of the batches."""
-        self.runtime.ranks.average(each for name, each in self.network.named_buffers() if ".running_" in name)
-
-    @torch.no_grad()
-    def _settle_statistics(self) -> None:
-        """Running statistics are those of the last ten batches or so. Make them the mean of more."""
-        momenta = {each: each.momentum for each in self._module.modules() if isinstance(each, _BatchNorm)}
-        draws = islice(self.feed.draws(self.stage.epochs), self.stage.settling_steps if momenta else 0)
-        for count, drawn in enumerate(draws, start=1):
-            for norm in momenta:
-                norm.momentum = 1 / count
-            with self.runtime.autocast():
-                self._module(self.runtime.ranks.part(self.feed.batch(drawn)[0]))
-        for norm, momentum in momenta.items():
-            norm.momentum = momentum
-
-    def _average_weights(self, epoch: int) -> None:
-        averaged = epoch + 1 - self.stage.epochs + round(self.stage.average * self.stage.epochs)
-        if averaged < 1:
-            return
-        for name, now in self.network.state_dict().items():
-            if now.is_floating_point():
-                self.average[name] = self.average.get(name, now).lerp(now, 1 / averaged)
-        if epoch + 1 == self.stage.epochs:
-            self.network.load_state_dict(self.average, strict=False)
 
     def _optimizer(self) -> torch.optim.AdamW:
         head = self.network.head_parameters()
