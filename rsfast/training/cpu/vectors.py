@@ -21,9 +21,8 @@ _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
 _FUSED = ("contract",)
 
-intrinsic: Callable[..., Callable[..., Any]] = (
-    extending.intrinsic
-)  # whose callers leave out the first argument
+# Typed loosely, because callers leave out an intrinsic's first argument.
+intrinsic: Callable[..., Callable[..., Any]] = extending.intrinsic
 
 
 class VectorType(types.Type):
