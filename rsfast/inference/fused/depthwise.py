@@ -265,9 +265,8 @@ def _expand(
 ) -> tl.tensor:
     weights, bias = expansion
     wide = add_product(tl.broadcast_to(bias, narrow.shape[0], bias.shape[1]), narrow, weights, TF32)
-    return tl.where(
-        inside, activate(wide, ACTIVATION, narrow.dtype), 0.0
-    )  # it is the wide tensor that is padded
+    # It is the wide tensor that is padded.
+    return tl.where(inside, activate(wide, ACTIVATION, narrow.dtype), 0.0)
 
 
 @triton.jit
