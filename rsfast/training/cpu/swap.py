@@ -42,7 +42,7 @@ def with_cpu_kernels(network: nn.Module) -> nn.Module:
             module.forward = partial(_batch_norm, module, None)
         elif _is_plain_depthwise(module):
             module.forward = partial(_depthwise, module)
-        elif isinstance(module, nn.Conv2d) and module.groups > 1:
+        elif _is_grouped(module):
             module.forward = partial(_in_fp32, module.forward)
         elif _is_pointwise(module):
             module.forward = partial(_pointwise, module)
@@ -63,6 +63,10 @@ def _is_plain_depthwise(convolution: Any) -> bool:
         and convolution.padding_mode == "zeros"
         and not isinstance(convolution.padding, str)
     )
+
+
+def _is_grouped(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv2d) and module.groups > 1
 
 
 def _is_pointwise(convolution: Any) -> bool:
