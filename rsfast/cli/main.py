@@ -4,6 +4,8 @@ import atexit
 import gc
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import typer
 
@@ -42,17 +44,31 @@ for command in (
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for ASCII locales
     atexit.register(gc.freeze)  # spares a last collection of all that PyTorch made
-    signal.signal(signal.SIGTERM, _leave)
     try:
-        app(prog_name="rsfast")
+        with _stoppable():
+            app(prog_name="rsfast")
     except (RsfastError, OSError) as error:
         sys.exit(f"Error: {error}")
-    except SystemExit as leaving:
-        if leaving.code in (128 + signal.SIGINT, 128 + signal.SIGTERM):
-            print("Interrupted. The same command finishes the job.", file=sys.stderr)
-        raise
 
 
-def _leave(number: int, _: object) -> None:
-    """By an exception, as on Ctrl-C, so that locks are released and scratch files removed."""
-    sys.exit(128 + number)
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """SIGTERM unwinds as Ctrl-C does, so that locks are released and scratch files removed."""
+    received = []
+
+    def stop(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    heeded = [each for each in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(each) != signal.SIG_IGN]
+    earlier = {each: signal.signal(each, stop) for each in heeded}
+    try:
+        yield
+    except BaseException:  # compiled code may turn the interrupt into any other error
+        if not received:
+            raise
+        print("Interrupted. The same command finishes the job.", file=sys.stderr)
+        sys.exit(128 + received[0])
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 
@@ -108,3 +109,15 @@ def test_doctor_fails_on_a_wrong_kernel(run, monkeypatch):
     augment = numba_kernels.augment
     monkeypatch.setattr(numba_kernels, "augment", lambda *arguments: 0.95 * augment(*arguments))
     assert "here: augmentation kernels (numba)." in run("doctor --device cpu", fails=True)
+
+
+def test_a_signal_that_a_library_turns_into_another_error_still_ends_quietly(run, monkeypatch, capsys):
+    def info(*_, **__):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except KeyboardInterrupt as interrupt:
+            raise SystemError from interrupt
+
+    monkeypatch.setattr("rsfast.api.info.info", info)
+    assert run("info", fails=True) == 128 + signal.SIGTERM
+    assert capsys.readouterr().err == "Interrupted. The same command finishes the job.\n"
