@@ -9,7 +9,7 @@ from rsfast.api.report_runs import record_of
 from rsfast.api.report_timing import Stopwatch
 from rsfast.experiments.tables import grid
 from rsfast.models.model_file import MODEL_NAME
-from rsfast.recipes.runs import METRICS, SETTINGS, Run, digest
+from rsfast.recipes.runs import SETTINGS, Run, digest, holds_finished_run
 from rsfast.reporting.naming import without_folders
 from rsfast.reporting.page import DETAILED_RUNS, Report, write_report
 from rsfast.reporting.records import ExperimentRecord, RunRecord
@@ -56,12 +56,11 @@ def report(
 
 
 def _folder_of(subject: Subject) -> Path:
-    path = (subject.path if isinstance(subject, Run) else Path(subject)).expanduser().resolve()
+    path = Path(subject).expanduser().resolve()
     if not path.exists():
         raise RsfastError(f"{subject} does not exist. Give a run folder; `rsfast info` lists them.")
     folder = path if path.is_dir() else path.parent
-    is_run = (folder / METRICS).exists() and (folder / MODEL_NAME).exists()
-    if is_run and (path.is_dir() or path.name == MODEL_NAME):
+    if holds_finished_run(folder) and (path.is_dir() or path.name == MODEL_NAME):
         return folder
     if (folder / EXPERIMENT_RESULT).exists() and (path.is_dir() or path.name == EXPERIMENT_RESULT):
         return folder

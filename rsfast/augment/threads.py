@@ -42,11 +42,16 @@ def run_on_threads(work: Callable[[], None], at_most: int) -> None:
 
 @cache
 def openmp_parallel() -> Callable[..., None] | None:
-    """What `#pragma omp parallel` compiles to, looked up among the libraries that PyTorch loaded."""
+    """What `#pragma omp parallel` compiles to."""
     if sys.platform != "linux" or not torch.backends.openmp.is_available():
         return None
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    parallel = getattr(torch_libraries(), "GOMP_parallel", None)
     if parallel is not None:
         parallel.argtypes = _Callback, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
         parallel.restype = None
     return parallel
+
+
+def torch_libraries() -> ctypes.CDLL:
+    """Finds a function among the libraries that PyTorch loaded, and so in its own OpenMP."""
+    return ctypes.CDLL(torch._C.__file__)

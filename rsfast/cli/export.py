@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 import rsfast
-from rsfast.cli.models import ModelArgument
+from rsfast.cli.models import ModelArgument, OwnDataOption
 from rsfast.cli.options import given
 from rsfast.cli.output import JsonFlag, per_cent, print_json, print_table
 
@@ -18,7 +18,7 @@ def export(
     model: ModelArgument,
     out: Annotated[Path, Option(help="The .onnx file to write.")],
     int8: Annotated[bool, Option("--int8", help="Quantise, calibrating on the training images.")] = False,
-    data: Annotated[str | None, Option(help="A converted dataset; by default the model's own.")] = None,
+    data: OwnDataOption = None,
     max_loss: Annotated[
         float | None, Option(help="The overall accuracy that --int8 may cost, as a fraction.")
     ] = None,

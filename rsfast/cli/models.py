@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from rsfast.inference.predictor import Prediction
 
 ModelArgument = Annotated[Path, Argument(help="A model file, or the run folder that holds it.")]
+OwnDataOption = Annotated[str | None, Option(help="A converted dataset; by default the model's own.")]
 
 
 def evaluate(
     model: ModelArgument,
-    data: Annotated[str | None, Option(help="A converted dataset; by default the model's own.")] = None,
+    data: OwnDataOption = None,
     tta: TtaFlag = False,
     loader: LoaderOption = None,
     device: DeviceOption = None,

@@ -91,7 +91,7 @@ FAST = Recipe(
     least_views=6000,
     most_views=200_000,
     least_steps=32,
-    cpu_batch_pixels=16 * 256**2,  # B3 on 64 such images would take 20 GB
+    cpu_batch_pixels=16 * 256**2,  # 64 such images can fill the memory
 )
 SLT = Recipe(
     "slt",

@@ -35,8 +35,7 @@ class Run:
 
     @classmethod
     def find(cls, path: Path) -> "Run | None":
-        finished = (path / METRICS).exists() and (path / MODEL_NAME).exists()
-        return cls(path, read_json(path / METRICS)) if finished else None
+        return cls(path, read_json(path / METRICS)) if holds_finished_run(path) else None
 
     def __fspath__(self) -> str:
         """So that a run will do wherever its folder does."""
@@ -113,6 +112,10 @@ class Order:
                 )
         elif folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
             raise RsfastError(f"{folder} is neither a run nor an empty folder. Choose another --out.")
+
+
+def holds_finished_run(folder: Path) -> bool:
+    return (folder / METRICS).exists() and (folder / MODEL_NAME).exists()
 
 
 def _clear_if_barren(folder: Path, remove: bool) -> None:

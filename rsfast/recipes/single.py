@@ -94,9 +94,9 @@ class _Training:
 
     def _fit(self, stage: Stage, number: int, stages: int) -> Curve:
         study, teacher = self.study, self.teacher
-        title = f"{'Distilling into' if teacher else 'Training'} {self.name}" + f", step {number}" * (
-            stages > 1
-        )
+        title = f"{'Distilling into' if teacher else 'Training'} {self.name}"
+        if stages > 1:
+            title += f", step {number}"
         note(f"{title}: {stage.epochs} epochs over {len(study.split.train):,} images, in {self.folder}")
         feed = study.feed(stage, number - 1)
         teaching = Teaching(teacher.logits(stage, feed), self.recipe.distillation) if teacher else None

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rsfast.augment.threads import torch_libraries
 from rsfast.training.cpu.vectors import LANES, intrinsic
 
 FLOATS_BETWEEN_PARTS = 1024  # a page, or each core's prefetcher keeps taking the other's sums from it
@@ -37,7 +38,7 @@ def team() -> int:
 @cache
 def _link_openmp() -> None:
     """Under names of our own, since the process may hold another OpenMP beside PyTorch's."""
-    libraries = ctypes.CDLL(torch._C.__file__)
+    libraries = torch_libraries()
     for name in "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads":
         binding.add_symbol(f"rsfast_{name}", ctypes.cast(getattr(libraries, name), ctypes.c_void_p).value)
 
