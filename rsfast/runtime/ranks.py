@@ -1,10 +1,12 @@
 """The processes that `torchrun` starts for one job. A lone process is a group of one."""
 
 import atexit
+import gc
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -33,7 +35,8 @@ class Ranks:
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             distributed.init_process_group(backend, timeout=LONGEST_WAIT)
             if device.type == "cpu":  # a rank that failed would wait there for NCCL's unfinished messages
-                atexit.register(distributed.destroy_process_group)
+                atexit.register(_leave_default_group)
+        _group_for_objects()  # all ranks must make it together
         console.quiet = distributed.get_rank() > 0  # one voice is enough
         return cls(distributed.get_rank(), distributed.get_world_size())
 
@@ -53,7 +56,7 @@ class Ranks:
                 outcome[0] = action(*args, **kwargs)
             except (RsfastError, OSError) as error:
                 outcome[1] = error
-        distributed.broadcast_object_list(outcome)
+        distributed.broadcast_object_list(outcome, group=_group_for_objects())
         if outcome[1]:
             raise outcome[1]
         return outcome[0]
@@ -62,7 +65,7 @@ class Ranks:
         """Every rank's value, in the order of the ranks."""
         values = [own] * self.count
         if self.count > 1:
-            distributed.all_gather_object(values, own)
+            distributed.all_gather_object(values, own, _group_for_objects())
         return values
 
     def part(self, batch: Tensor) -> Tensor:
@@ -88,3 +91,24 @@ class Ranks:
             for tensor in tensors:
                 distributed.all_reduce(tensor)
                 tensor /= self.count
+
+
+@cache
+def _group_for_objects() -> distributed.ProcessGroup:
+    """Apart from the tensors' group, so that it can be left at exit even where that one is NCCL's."""
+    atexit.register(_leave_group_for_objects)
+    return distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+
+
+# A gloo thread that frees a tensor while Python shuts down aborts the process. The threads are joined not
+# when their group is destroyed, but when the last reference to it goes.
+def _leave_group_for_objects() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group(_group_for_objects())
+    _group_for_objects.cache_clear()
+
+
+def _leave_default_group() -> None:
+    gc.collect()  # the DDP wrappers of finished steps refer to it
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

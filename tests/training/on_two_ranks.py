@@ -1,5 +1,7 @@
 """What test_ranks.py has torchrun start. Each rank leaves its findings in the folder that it is given."""
 
+import atexit
+import gc
 import os
 import sys
 from dataclasses import replace
@@ -70,8 +72,17 @@ def interrupted_and_resumed(out):
     return rsfast.distill(**options)
 
 
+def gloo_threads():
+    names = (path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+    return [name for name in names if "gloo" in name]
+
+
 def main(folder):
-    found = {"gradient": first_gradient(choose_runtime("cpu").with_all_ranks())}
+    gc.disable()  # or it is luck whether garbage still holds the process group at exit
+    found, findings = {}, folder / f"{os.environ['RANK']}.pt"
+    # Registered before rsfast's own handlers, and so run after them.
+    atexit.register(lambda: torch.save(found | {"threads_at_exit": gloo_threads()}, findings))
+    found["gradient"] = first_gradient(choose_runtime("cpu").with_all_ranks())
     writes, scored = [], []
     watch(files.tempfile, "TemporaryDirectory", writes, lambda _, prefix, parent: str(parent / prefix))
     run = rsfast.distill(student="hscnn", teachers=NET, **LEARNING)
@@ -87,7 +98,7 @@ def main(folder):
         found["error"] = str(error)
     writes.clear()
     found["rows"] = rsfast.reproduce(folder / "pipeline.toml", **QUICK)["rows"]
-    torch.save(found | {"own_writes": writes}, folder / f"{os.environ['RANK']}.pt")
+    found |= {"own_writes": writes, "threads_at_work": gloo_threads()}
 
 
 if __name__ == "__main__":

@@ -34,13 +34,16 @@ def ranks(folder, scenes):
         rsfast.convert(scenes)
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         on_this_machine = ["--standalone", "--local-addr=127.0.0.1"]
-        subprocess.run(
+        job = subprocess.run(
             [*torchrun, *on_this_machine, "-m", "tests.training.on_two_ranks", folder],
             cwd=Path(__file__).parents[2],
             env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-            check=True,
+            capture_output=True,
+            text=True,
             timeout=600,
         )
+    if job.returncode:
+        pytest.fail(job.stderr[-5000:], pytrace=False)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
@@ -80,3 +83,9 @@ def test_reproduce_gives_each_rank_runs_of_its_own(ranks):
     ]
     assert {read_json(run / "environment.json")["ranks"] for own in runs for run in own} == {1}
     assert ranks[0]["rows"] == ranks[1]["rows"]
+
+
+def test_no_gloo_thread_outlives_python(ranks):
+    """One that does may abort a job that has finished."""
+    assert all(rank["threads_at_work"] for rank in ranks)
+    assert [rank["threads_at_exit"] for rank in ranks] == [[], []]
