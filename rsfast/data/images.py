@@ -8,9 +8,12 @@ import numpy as np
 from rsfast.data.layout import Layout
 from rsfast.data.parallel import try_each
 from rsfast.data.sources.files import ImageFile, is_archive, list_images
+from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
 __all__ = ["ImageFile", "find_images", "read_images"]
+
+MOST_TILE_SHRINKING = 4  # of a side; an image that needs more is likely a whole scene
 
 
 def find_images(paths: Sequence[Path]) -> list[ImageFile]:
@@ -39,6 +42,21 @@ def read_images(
     theirs; without it, such a file must hold exactly `bands`.
     """
     layout = Layout(size, bands, dtype, source_bands or bands)
-    results = try_each(lambda file: layout.conform(file.decode()), files, layout.image_bytes)
-    for file, result in zip(files, results, strict=True):
-        yield RsfastError(f"{file.name}: {result}") if isinstance(result, RsfastError) else result
+
+    def read(file: ImageFile) -> tuple[np.ndarray, tuple[int, ...]]:
+        image = file.decode()
+        return layout.conform(image), image.pixels.shape[:2]
+
+    noted = False
+    for file, result in zip(files, try_each(read, files, layout.image_bytes), strict=True):
+        if isinstance(result, RsfastError):
+            yield RsfastError(f"{file.name}: {result}")
+            continue
+        pixels, (height, width) = result
+        if not noted and max(height / size[0], width / size[1]) > MOST_TILE_SHRINKING:
+            noted = True
+            note(
+                f"{file.name} is {height}x{width} px. Each such image is shrunk to {size[0]}x{size[1]} and "
+                "gets one label. For a label in each place of a scene, use `rsfast map`."
+            )
+        yield pixels

@@ -94,7 +94,7 @@ class Ranks:
 
 
 @cache
-def _group_for_objects() -> distributed.ProcessGroup:
+def _group_for_objects() -> Any:
     """Apart from the tensors' group, so that it can be left at exit even where that one is NCCL's."""
     atexit.register(_leave_group_for_objects)
     return distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)

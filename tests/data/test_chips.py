@@ -100,6 +100,17 @@ def test_a_zipped_folder_of_shapefiles(cut, tmp_path):
     assert placed(cut(tmp_path / "x.zip")) == THEIR_CHIPS
 
 
+@pytest.mark.parametrize("file", ["x.geojson", "x.zip"])
+def test_a_geojson_feature_without_its_type_is_not_lost_in_silence(cut, tmp_path, file):
+    content = json.loads(save_labels(tmp_path / "x.geojson", TWO_FIELDS * 2).read_text())
+    del content["features"][1]["type"]
+    (tmp_path / "x.geojson").write_text(json.dumps(content), "utf-8-sig")
+    with zipfile.ZipFile(tmp_path / "x.zip", "w") as archive:
+        archive.write(tmp_path / "x.geojson", "survey/x.geojson")
+    with pytest.raises(RsfastError, match="1 of the 4 features"):
+        cut(tmp_path / file)
+
+
 def test_layers_that_have_the_field_are_joined_unless_one_is_named(cut, tmp_path):
     file = save_labels(tmp_path / "x.gpkg", [(box(0, 0, 64, 64), "all")], field="title", layer="outline")
     save_labels(file, TWO_FIELDS[:1], LON_LAT, layer="north")

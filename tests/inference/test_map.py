@@ -481,6 +481,7 @@ def test_no_output_overwrites_an_input(make_map, model, scene, tmp_path):
     ("options", "message"),
     [
         ({"stride": 0}, "--stride"),
+        ({"stride": 10**20}, "--stride"),
         ({"min_data": 50}, "--min-data"),
         ({"out": "map.png"}, "--out"),
         ({"geojson": "map.shp"}, "--geojson"),

@@ -121,3 +121,14 @@ def test_averaging_over_turns_makes_the_answer_the_same_however_the_tile_lies(ru
     )
     assert np.ptp(averaged) < 1e-6 < np.ptp(plain) / 10
     assert rsfast.evaluate(run.model, tta=True)["test"]["samples"] == run.test["samples"]
+
+
+def test_a_whole_scene_brings_one_note_and_a_tile_none(run, scenes, tmp_path, capsys):
+    rsfast.predict(run.model, scenes)
+    assert "rsfast map" not in capsys.readouterr().err
+    for name in "east.png", "west.png":
+        Image.new("RGB", (100, 60)).save(tmp_path / name)
+    assert len(rsfast.predict(run.model, [tmp_path / "east.png", tmp_path / "west.png"])) == 2
+    notes = capsys.readouterr().err
+    assert notes.count("rsfast map") == 1
+    assert "east.png is 60x100 px" in notes

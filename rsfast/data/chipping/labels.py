@@ -1,8 +1,11 @@
 """The labelled polygons and points of a vector file."""
 
+import json
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,18 +58,34 @@ def read_labels(path: Path, field: str, layer: str | None, scene_crss: Sequence[
 
 
 def _sources(path: Path) -> Iterator[_Source]:
-    files = [str(path)]
-    if path.suffix.lower() == ".zip":  # GDAL does not look into an archive's folders
-        with zipfile.ZipFile(path) as archive:
-            files = [
-                f"/vsizip/{path.absolute()}/{name}"
-                for name in sorted(archive.namelist())
-                if name.lower().endswith(ZIPPED_SUFFIXES) and not any(map(is_clutter, name.split("/")))
-            ]
-    for file in files:
-        for layer, geometry_type in pyogrio.list_layers(file):
-            if geometry_type:
-                yield _Source(file, layer, pyogrio.read_info(file, layer)["fields"].tolist())
+    if path.suffix.lower() != ".zip":
+        yield from _layers(str(path), path.read_bytes)
+        return
+    with zipfile.ZipFile(path) as archive:  # GDAL does not look into an archive's folders
+        for name in sorted(archive.namelist()):
+            if name.lower().endswith(ZIPPED_SUFFIXES) and not any(map(is_clutter, name.split("/"))):
+                yield from _layers(f"/vsizip/{path.absolute()}/{name}", partial(archive.read, name))
+
+
+def _layers(file: str, content: Callable[[], bytes]) -> Iterator[_Source]:
+    for layer, geometry_type in pyogrio.list_layers(file):
+        about = pyogrio.read_info(file, layer)
+        if about["driver"] == "GeoJSON":
+            _refuse_unseen_features(layer, content(), about["features"])
+        if geometry_type:
+            yield _Source(file, layer, about["fields"].tolist())
+
+
+def _refuse_unseen_features(layer: str, geojson: bytes, seen: int) -> None:
+    """GDAL passes over an entry of another type without a word."""
+    with suppress(ValueError):  # GDAL also reads some files that are not quite JSON
+        # The hook keeps only that list of each object, and so no coordinates.
+        listed = json.loads(geojson, object_hook=lambda each: each.get("features"))
+        if isinstance(listed, list) and len(listed) > seen:
+            raise RsfastError(
+                f"{len(listed) - seen:,} of the {len(listed):,} features of {layer} would be lost. "
+                'Give each of them "type": "Feature".'
+            )
 
 
 def _choose(path: Path, sources: list[_Source], field: str, layer: str | None) -> list[_Source]:

@@ -37,6 +37,7 @@ FORMAT_VERSION = 1  # of saved blocks and of the map; a change to either's meani
 BATCHES_PER_BLOCK = 8  # what an interruption can cost
 MOST_BLOCK_BYTES = 96 << 20
 MOST_BLOCK_CELLS = 1 << 14
+MOST_STRIDE = 1_000_000
 MOSTLY_EMPTY = (
     "Cells that are mostly nodata have doubtful classes ({:,} here). --min-data 0.5 leaves them out."
 )
@@ -49,8 +50,8 @@ class Options:
     tta: bool = False
 
     def __post_init__(self) -> None:
-        if self.stride is not None and self.stride < 1:
-            raise RsfastError(f"--stride must be 1 or more, not {self.stride}.")
+        if self.stride is not None and not 1 <= self.stride <= MOST_STRIDE:
+            raise RsfastError(f"--stride must be from 1 to {MOST_STRIDE:,}, not {self.stride}.")
         if not 0 <= self.min_data <= 1:
             raise RsfastError(f"--min-data takes a share from 0 to 1, not {self.min_data}.")
 
