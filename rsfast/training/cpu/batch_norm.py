@@ -1,7 +1,8 @@
 """BatchNorm in training, with its activation and any squeeze-excite gate after it.
 
 Stock PyTorch passes over the activations some twenty times for these, and keeps three copies. This keeps
-only the input, and works the activation out again wherever it is needed.
+only the input, and a gate's output, which the next layer keeps anyway. SiLU costs more than a pass over
+memory, so it is worked out once in each direction, and a cheap second pass finishes the result in place.
 """
 
 import math
@@ -28,8 +29,8 @@ from rsfast.training.cpu.launch import (
 from rsfast.training.cpu.vectors import (
     LANES,
     Vector,
+    lane_numbers,
     load,
-    nearest_whole,
     splat,
     store,
     two_to_the,
@@ -38,7 +39,8 @@ from rsfast.training.cpu.vectors import (
 
 ROWS = 8  # pixels that share one load of a block's coefficients and one update of its sums
 SAMPLES, SCATTER = 16, 1_000_003  # a prime step, which does not keep to the corners of the images
-LN2 = math.log(2)
+LOG2_E = math.log2(math.e)
+ROUNDER = 1.5 * 2**23 + 127  # a float this large has no fraction; 127 is the bias of an exponent
 MEAN, SCALE, BIAS, PRECISION = range(4)  # the rows of `affine`
 
 
@@ -69,28 +71,29 @@ class BatchNormAct(torch.autograd.Function):
         state = norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked.view(1)
         affine = np.empty((4, x.shape[2]), np.float32)
         _measure(team(), x, *(each.detach().numpy() for each in state), norm.momentum, norm.eps, affine)
+        outputs = empty_channels_last(inputs.shape, inputs.dtype)
+        y, sums = _pixel_rows(outputs), np.zeros((len(x) if excite else 0, x.shape[2]), np.float32)
+        _activate(team(), x, affine, act, y, sums)
         gate = np.ones((1, x.shape[2]), np.float32)
         if excite:
-            sums = np.zeros((len(x), x.shape[2]), np.float32)
-            _pool(team(), x, x, False, affine, act, sums)
             ctx.means = torch.from_numpy(sums / x.shape[1]).requires_grad_()
             with torch.enable_grad(), torch.autocast("cpu", enabled=False):
                 ctx.gate = excite(ctx.means)
             gate = ctx.gate.detach().numpy()
-        outputs = empty_channels_last(inputs.shape, inputs.dtype)
-        _normalise(team(), x, affine, act, gate, _pixel_rows(outputs))
-        ctx.save_for_backward(inputs)
+            _apply_gate(team(), gate, y)
+        ctx.save_for_backward(inputs, outputs if excite else None)
         ctx.rest = affine, act, gate, parameters[2:]
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs,), (affine, act, gate, excite_parameters) = ctx.saved_tensors, ctx.rest
+        (inputs, gated), (affine, act, gate, excite_parameters) = ctx.saved_tensors, ctx.rest
         x, dy = _pixel_rows(inputs), _pixel_rows(gradients[0])
         through_gate, d_excite = np.zeros_like(gate), []
-        if excite_parameters:
+        if gated is not None:
             d_gate = torch.zeros(gate.shape)
-            _pool(team(), x, dy, True, affine, act, d_gate.numpy())
+            _pool_products(team(), _pixel_rows(gated), dy, d_gate.numpy())
+            np.divide(d_gate.numpy(), gate, out=d_gate.numpy(), where=gate != 0)  # a shut gate has no slope
             d_means, *d_excite = torch.autograd.grad(ctx.gate, (ctx.means, *excite_parameters), d_gate)
             through_gate = d_means.numpy() / x.shape[1]
         d_inputs = empty_channels_last(inputs.shape, inputs.dtype)
@@ -140,25 +143,23 @@ def _measure(
 
 
 @serial
-def _pool(
-    threads: int,
-    x: Activations,
-    weights: Activations,
-    weighted: bool,
-    affine: Floats,
-    act: Act,
-    pooled: Floats,
-) -> None:
-    """Each image's sums of the activation, or of its products with `weights`."""
-    images, _, channels = x.shape
-    sums = blocked_zeros(1, images, channels)
-    share_out(threads, _sum_activations, images, (x, weights, weighted, affine, act, sums))
+def _activate(threads: int, x: Activations, affine: Floats, act: Act, y: Activations, pooled: Floats) -> None:
+    """Fill `y`, and `pooled`, if it has rows, with each image's sums of it."""
+    sums = blocked_zeros(1, len(pooled), x.shape[2])
+    share_out(threads, _write_activations, len(x), (x, affine, act, y, len(pooled) > 0, sums[0]))
     add_up(sums, pooled)
 
 
 @serial
-def _normalise(threads: int, x: Activations, affine: Floats, act: Act, gate: Floats, y: Activations) -> None:
-    share_out(threads, _write_outputs, len(x), (x, affine, act, gate, y))
+def _apply_gate(threads: int, gate: Floats, y: Activations) -> None:
+    share_out(threads, _scale_by_gate, len(y), (gate, y))
+
+
+@serial
+def _pool_products(threads: int, y: Activations, dy: Activations, pooled: Floats) -> None:
+    sums = blocked_zeros(1, len(y), y.shape[2])
+    share_out(threads, _sum_products, len(y), (y, dy, sums[0]))
+    add_up(sums, pooled)
 
 
 @serial
@@ -176,7 +177,7 @@ def _differentiate(
     """Fill `dx`, and `gradients` with those of the bias and the weight."""
     images, pixels, channels = x.shape
     sums = blocked_zeros(threads, 2, channels)
-    share_out(threads, _sum_gradients, images, (x, dy, affine, act, gate, through_gate, sums))
+    share_out(threads, _undo_activation, images, (x, dy, affine, act, gate, through_gate, dx, sums))
     add_up(sums, gradients)
     through_statistics = np.empty((2, channels), np.float32)
     for channel in range(channels):
@@ -185,9 +186,7 @@ def _differentiate(
         through_statistics[1, channel] = (
             gradients[1, channel] * affine[PRECISION, channel] / (images * pixels)
         )
-    share_out(
-        threads, _write_gradients, images, (x, dy, affine, act, gate, through_gate, through_statistics, dx)
-    )
+    share_out(threads, _undo_normalisation, images, (x, affine, through_statistics, dx))
 
 
 @kernel
@@ -206,15 +205,15 @@ def _sum_moments(part: int, start: int, stop: int, x: Activations, origins: Floa
 
 
 @kernel
-def _sum_activations(
+def _write_activations(
     part: int,
     start: int,
     stop: int,
     x: Activations,
-    weights: Activations,
-    weighted: bool,
     affine: Floats,
     act: Act,
+    y: Activations,
+    pooling: bool,
     sums: Floats,
 ) -> None:
     _, pixels, channels = x.shape
@@ -225,26 +224,38 @@ def _sum_activations(
                 (mean, scale, bias), total = _coefficients(affine, channel), splat(0)
                 for at in _places(x, image, first, channel):
                     value = _activated((load(x, at) - mean) * scale + bias, act)
-                    total += value * load(weights, at) if weighted else value
-                _add(sums[0, image], block, total)
+                    store(y, at, value)
+                    total += value
+                if pooling:
+                    _add(sums[image], block, total)
 
 
 @kernel
-def _write_outputs(
-    part: int, start: int, stop: int, x: Activations, affine: Floats, act: Act, gate: Floats, y: Activations
-) -> None:
-    _, pixels, channels = x.shape
+def _scale_by_gate(part: int, start: int, stop: int, gate: Floats, y: Activations) -> None:
+    _, pixels, channels = y.shape
     for image in range(start, stop):
         for first in range(0, pixels, ROWS):
             for block in range(0, channels, LANES):
                 channel = block_start(block, channels)
-                (mean, scale, bias), factor = _coefficients(affine, channel), _of_image(gate, image, channel)
-                for at in _places(x, image, first, channel):
-                    store(y, at, factor * _activated((load(x, at) - mean) * scale + bias, act))
+                factor = _unless_done(load(gate[image], channel), block - channel, 1)
+                for at in _places(y, image, first, channel):
+                    store(y, at, load(y, at) * factor)
 
 
 @kernel
-def _sum_gradients(
+def _sum_products(part: int, start: int, stop: int, y: Activations, dy: Activations, sums: Floats) -> None:
+    _, pixels, channels = y.shape
+    for image in range(start, stop):
+        for first in range(0, pixels, ROWS):
+            for block in range(0, channels, LANES):
+                total = splat(0)
+                for at in _places(y, image, first, block_start(block, channels)):
+                    total += load(y, at) * load(dy, at)
+                _add(sums[image], block, total)
+
+
+@kernel
+def _undo_activation(
     part: int,
     start: int,
     stop: int,
@@ -254,8 +265,10 @@ def _sum_gradients(
     act: Act,
     gate: Floats,
     through_gate: Floats,
+    dx: Activations,
     sums: Floats,
 ) -> None:
+    """Fill `dx` with the gradient before the activation, and sum the bias's and the scale's."""
     _, pixels, channels = x.shape
     for image in range(start, stop):
         for first in range(0, pixels, ROWS):
@@ -266,6 +279,7 @@ def _sum_gradients(
                 for at in _places(x, image, first, channel):
                     centred = load(x, at) - mean
                     dz = _before_activation(load(dy, at) * factor + extra, centred * scale + bias, act)
+                    store(dx, at, dz)
                     d_bias += dz
                     d_scale += dz * centred
                 _add(sums[part, 0], block, d_bias)
@@ -273,34 +287,26 @@ def _sum_gradients(
 
 
 @kernel
-def _write_gradients(
-    part: int,
-    start: int,
-    stop: int,
-    x: Activations,
-    dy: Activations,
-    affine: Floats,
-    act: Act,
-    gate: Floats,
-    through_gate: Floats,
-    through_statistics: Floats,
-    dx: Activations,
+def _undo_normalisation(
+    part: int, start: int, stop: int, x: Activations, affine: Floats, through: Floats, dx: Activations
 ) -> None:
     _, pixels, channels = x.shape
     for image in range(start, stop):
         for first in range(0, pixels, ROWS):
             for block in range(0, channels, LANES):
                 channel = block_start(block, channels)
-                mean, scale, bias = _coefficients(affine, channel)
-                factor, extra = _of_image(gate, image, channel), _of_image(through_gate, image, channel)
-                by_mean, by_variance = (
-                    load(through_statistics[0], channel),
-                    load(through_statistics[1], channel),
-                )
+                (mean, scale, _), done = _coefficients(affine, channel), block - channel
+                by_mean, by_variance = load(through[0], channel), load(through[1], channel)
                 for at in _places(x, image, first, channel):
-                    centred = load(x, at) - mean
-                    dz = _before_activation(load(dy, at) * factor + extra, centred * scale + bias, act)
-                    store(dx, at, (dz - by_mean - centred * by_variance) * scale)
+                    dz = load(dx, at)
+                    finished = (dz - by_mean - (load(x, at) - mean) * by_variance) * scale
+                    store(dx, at, _unless_done(finished, done, dz))
+
+
+@kernel
+def _unless_done(value: Vector, done: int, otherwise: Vector) -> Vector:
+    """The last block's first `done` lanes are also the block's before it, and must not change twice."""
+    return where_less(lane_numbers(), done, otherwise, value)
 
 
 @kernel
@@ -344,14 +350,15 @@ def _before_activation(dy: Vector, z: Vector, act: Act) -> Vector:
 
 @kernel
 def _clamp(z: Vector, least: float, most: float) -> Vector:
-    return where_less(z, least, least, where_less(most, z, most, z))  # NaN stays NaN
+    raised = where_less(z, least, least, z)  # NaN stays NaN
+    return where_less(most, raised, most, raised)
 
 
 @kernel
 def _sigmoid(z: Vector) -> Vector:
-    """exp(-z) is 2**whole * exp(rest), and with |rest| < 0.35 six Taylor terms come within 3e-6 of that."""
-    power = _clamp(z * (-1 / LN2), -60.0, 60.0)
-    whole = nearest_whole(power)
-    rest = (power - whole) * LN2
-    series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120)))))
-    return 1 / (1 + series * two_to_the(whole))
+    """exp(-z) is 2**whole * 2**rest, and with |rest| <= 0.5 a minimax quartic comes within 3e-6 of that."""
+    power = _clamp(z * -LOG2_E, -60.0, 60.0)
+    rounded = power + ROUNDER
+    rest = power - (rounded - ROUNDER)
+    quartic = 1 + rest * (0.6931242 + rest * (0.240241 + rest * (0.0559064 + rest * 0.0095829)))
+    return 1 / (1 + quartic * two_to_the(rounded))

@@ -11,7 +11,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 LANES = 32
@@ -103,25 +102,18 @@ def where_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def nearest_whole(_: Any, vector: Any) -> Any:
-    def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        signature = ir.FunctionType(_FLOATS, [_FLOATS])
-        return builder.call(
-            cgutils.get_or_insert_function(builder.module, signature, f"llvm.rint.v{LANES}f32"), [value]
-        )
-
-    return _lowered(_VECTOR, (vector,), emit)
+def lane_numbers(_: Any) -> Any:
+    return _lowered(_VECTOR, (), lambda _: _FLOATS([float(lane) for lane in range(LANES)]))
 
 
 @intrinsic
-def two_to_the(_: Any, whole: Any) -> Any:
-    """For whole numbers from -126 to 127, by writing them into a float's exponent."""
+def two_to_the(_: Any, biased: Any) -> Any:
+    """The float whose exponent field is the lowest bits of `biased`."""
 
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        biased = builder.add(builder.fptosi(value, _INTEGERS), _each(127))
-        return builder.bitcast(builder.shl(biased, _each(23)), _FLOATS)
+        return builder.bitcast(builder.shl(builder.bitcast(value, _INTEGERS), _each(23)), _FLOATS)
 
-    return _lowered(_VECTOR, (whole,), emit)
+    return _lowered(_VECTOR, (biased,), emit)
 
 
 def _define(instruction: str, *operators: Callable[..., Any]) -> None:
