@@ -61,14 +61,15 @@ def test_nan_is_passed_on():
 
 @given(
     kind=st.sampled_from([nn.Conv2d, Conv2dSame]),
+    images=st.integers(1, 11),
     channels=st.integers(32, 80),
     size=st.tuples(st.integers(1, 12), st.integers(1, 80)),
     taps=st.tuples(st.sampled_from([1, 3, 5]), st.sampled_from([2, 3, 5, 7])),
     stride=st.integers(1, 3),
     bias=st.booleans(),
 )
-def test_depthwise_matches_stock(kind, channels, size, taps, stride, bias):
-    inputs = random_images(3, channels, *size)
+def test_depthwise_matches_stock(kind, images, channels, size, taps, stride, bias):
+    inputs = random_images(images, channels, *size)
     padding = taps[0] // 2, taps[1] // 2
     convolution = kind(channels, channels, taps, stride, padding, groups=channels, bias=bias)
     assert "forward" in vars(with_cpu_kernels(convolution))
@@ -90,6 +91,14 @@ def test_squeeze_excite_joins_its_batch_norm(kind, threads):
         assert_trains_alike(block, inputs, tolerance=1e-4)
     finally:
         torch.set_num_threads(usual)
+
+
+@pytest.mark.parametrize("gate", [nn.Sigmoid, nn.Hardsigmoid])
+def test_a_gate_that_is_shut_or_nearly_so_has_the_stock_gradient(gate):
+    block = gated_block()
+    block.se.gate = gate()
+    block.se.conv_expand.bias.data[:4] = torch.tensor([-200, -88, -20, -2.5])
+    assert_trains_alike(block, random_images(2, 40, 9, 7), tolerance=1e-4)
 
 
 def test_bf16_strays_from_fp32_no_further_than_stock_bf16_does():

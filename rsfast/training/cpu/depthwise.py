@@ -117,24 +117,32 @@ def _write_filtered(
 ) -> None:
     _, height, width, channels = source.shape
     source_step, tap_step = source_step * channels, tap_step * channels
-    for image in range(start, stop):
+    source_size, target_size = height * width * channels, len(down) * len(across) * channels
+    # Images a, b, c and d share each load of a tap, and their additions need not wait for each other.
+    for image in range(start, stop, 4):
+        last = stop - 1 - image  # which is repeated where fewer than four are left
+        b, c, d = min(1, last), min(2, last), min(3, last)
         for row in range(len(down)):
             for column in range(len(across)):
-                pixel = ((image * len(down) + row) * len(across) + column) * channels
-                source_corner = ((image * height + down[row, 1]) * width + across[column, 1]) * channels
+                pixel = image * target_size + (row * len(across) + column) * channels
+                source_corner = image * source_size + (down[row, 1] * width + across[column, 1]) * channels
                 tap_corner = (down[row, 2] * taps.shape[1] + across[column, 2]) * channels
                 rows, columns = down[row, 0], across[column, 0]
                 for block in range(0, channels, LANES):
-                    channel, total = block_start(block, channels), splat(0)
+                    channel = block_start(block, channels)
+                    of_a = of_b = of_c = of_d = splat(0)
                     for i in range(rows):
-                        at = source_corner + i * source_step * width + channel
-                        tap, of_row = tap_corner + i * tap_step * taps.shape[1] + channel, splat(0)
                         for j in range(columns):
-                            of_row += load(source, at + j * source_step) * load(taps, tap + j * tap_step)
-                        total += (
-                            of_row  # a sum for each row, so that the additions need not wait for each other
-                        )
-                    store(target, pixel + channel, total)
+                            at = source_corner + (i * width + j) * source_step + channel
+                            tap = load(taps, tap_corner + (i * taps.shape[1] + j) * tap_step + channel)
+                            of_a += load(source, at) * tap
+                            of_b += load(source, at + b * source_size) * tap
+                            of_c += load(source, at + c * source_size) * tap
+                            of_d += load(source, at + d * source_size) * tap
+                    store(target, pixel + channel, of_a)
+                    store(target, pixel + channel + b * target_size, of_b)
+                    store(target, pixel + channel + c * target_size, of_c)
+                    store(target, pixel + channel + d * target_size, of_d)
 
 
 @kernel
