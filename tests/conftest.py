@@ -25,6 +25,14 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture(autouse=True)
+def threads_are_left_alone():
+    """FFCV changes their number. That slows all later work, and changes its rounding."""
+    before = torch.get_num_threads()
+    yield
+    assert torch.get_num_threads() == before
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("RSFAST_TEST_DATA"):

@@ -7,15 +7,16 @@ from typing import Any
 
 from rsfast.augment.augmenter import fastest_route
 from rsfast.benchmarks import self_checks
+from rsfast.data.loaders.ffcv import import_ffcv
 from rsfast.inference.agreement import MOST_ERROR
 from rsfast.runtime.device import Runtime, choose_runtime, has_bf16
 from rsfast.runtime.errors import RsfastError, require
 from rsfast.training.cpu import swap
 
-EXTRAS = {
-    "FFCV loader": ("ffcv", "ffcv"),
-    "DALI loader": ("nvidia.dali", "dali"),
-    "TensorBoard": ("torch.utils.tensorboard", "tensorboard"),
+EXTRAS: dict[str, Callable[[], object]] = {
+    "FFCV loader": import_ffcv,
+    "DALI loader": partial(require, "nvidia.dali", "dali"),
+    "TensorBoard": partial(require, "torch.utils.tensorboard", "tensorboard"),
 }
 
 
@@ -30,7 +31,7 @@ def doctor(device: str | None = None) -> dict[str, Any]:
             partial(self_checks.of_chain, runtime),
         ),
         _path("bf16", None if has_bf16(runtime.device) else "this hardware does not compute in it"),
-        *(_path(name, _missing(*extra)) for name, extra in EXTRAS.items()),
+        *(_path(name, _missing(import_extra)) for name, import_extra in EXTRAS.items()),
     ]
     return {"environment": runtime.describe(), "paths": paths, "ok": not any(each["wrong"] for each in paths)}
 
@@ -66,9 +67,9 @@ def _path(name: str, obstacle: str | None, check: Callable[[], float] | None = N
     return row | {"error": error, "wrong": not error <= MOST_ERROR}
 
 
-def _missing(module: str, extra: str) -> str | None:
+def _missing(import_extra: Callable[[], object]) -> str | None:
     try:
-        require(module, extra)
+        import_extra()
     except RsfastError as error:
         return str(error)
     return None

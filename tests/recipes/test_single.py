@@ -16,6 +16,7 @@ from rsfast.models.model_file import read_model
 from rsfast.runtime.files import read_json
 from rsfast.training import loop
 from rsfast.training.step import Step
+from tests.data.making import needs
 from tests.small import NET, OTHER_NET, QUICK, same_weights
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -241,7 +242,7 @@ def test_fst_under_the_paper_protocol_keeps_the_best_epoch(data):
 
 @pytest.mark.parametrize("loader", ["ffcv", "dali"])
 def test_every_loader_trains_the_same_model(data, tmp_path, loader):
-    pytest.importorskip({"ffcv": "ffcv", "dali": "nvidia.dali"}[loader])
+    needs(loader)
     native, other = (
         rsfast.train(model=NET, loader=kind, out=tmp_path / kind, **QUICK) for kind in ("native", loader)
     )
