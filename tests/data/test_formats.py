@@ -4,6 +4,7 @@ import tarfile
 
 import numpy as np
 import pytest
+import torch
 
 from rsfast.api.data import convert
 from rsfast.data.generated import write_scenes
@@ -23,7 +24,7 @@ def test_stock_ffcv_reads_our_file(ffcv, root, deep, monkeypatch):
     monkeypatch.setattr(beton, "IMAGES_PER_PAGE", 1)  # so that these few images fill several pages
     raster_folders(root, 5, per_class=6) if deep else class_folders(root, per_class=6)
     data = convert(root, size=450)
-    loader = ffcv.Loader(str(data.store.path), len(data), num_workers=1)
+    loader = ffcv.Loader(str(data.store.path), len(data), num_workers=torch.get_num_threads())
     ((images, labels),) = loader
     np.testing.assert_array_equal(images.numpy(), np.stack([image for image, _ in data]), strict=True)
     assert labels.ravel().tolist() == data.labels.tolist()
