@@ -5,6 +5,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import rsfast
 from rsfast import RsfastError
@@ -29,7 +30,11 @@ def run(data):
 
 @pytest.fixture
 def more(tmp_path):
-    return rsfast.convert(write_scenes(tmp_path / "more", classes=4, per_class=20, size=32, seed=1))
+    """With a new class that is plain to see, so that learning it from a few images is not left to luck."""
+    source = write_scenes(tmp_path / "more", classes=4, per_class=20, size=32, seed=1)
+    for path in (source / "town").iterdir():
+        Image.blend(Image.open(path), Image.new("RGB", (32, 32), "magenta"), 0.7).save(path)
+    return rsfast.convert(source)
 
 
 def test_the_staggered_schedule(run):
