@@ -34,7 +34,7 @@ def export(
     pixels, check = result["input"], result["check"]
     print(
         f"In fp32 it matches the model on {check['real_images']} real and {check['made_up_images']} made-up "
-        f"images, to {check['difference']:.0e} of the largest logit.\n"
+        f"images, with a relative error of {check['difference']:.0e}.\n"
         f"Input '{pixels['name']}': {pixels['dtype']}, batch x {' x '.join(map(str, pixels['shape']))} "
         f"({', '.join(pixels['bands'])})\n"
         f"Wrote {result['path']} ({result['bytes'] / 1e6:.1f} MB)"

@@ -1,6 +1,7 @@
 """Where rsfast keeps things, and writing them whole or not at all."""
 
 import errno
+import glob
 import json
 import os
 import shutil
@@ -44,9 +45,13 @@ def atomic(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def remove_scratch(folder: Path) -> None:
-    """What killed processes left of `atomic` under `folder`. No other process may be writing there."""
-    for each in list(folder.rglob(f".*{SCRATCH_SUFFIX}")):
+def remove_scratch(folder: Path, name: str | None = None) -> None:
+    """What killed processes left of `atomic`, for the file `name` in `folder` or else for any under it.
+
+    No other process may be writing those files.
+    """
+    start = "**/" if name is None else glob.escape(f".{name}")
+    for each in list(folder.glob(f"{start}.*{SCRATCH_SUFFIX}")):
         shutil.rmtree(each)
 
 

@@ -39,6 +39,7 @@ from rsfast.inference.mapping.legend import class_colours
 from rsfast.inference.mapping.outputs import SIGNATURE
 from rsfast.inference.probes import random_images
 from rsfast.models.model_file import save_model
+from rsfast.runtime.files import atomic
 from tests.small import NET
 
 pytestmark = pytest.mark.filterwarnings(
@@ -640,6 +641,16 @@ def test_killed_processes_leave_no_map_and_the_next_one_finishes_it(
     for key in "path", "preview":
         assert resumed[key].read_bytes() == unbroken[key].read_bytes()
     assert not list(tmp_path.glob(".*"))
+
+
+def test_what_a_killed_writer_left_goes_and_other_writers_keep_theirs(make_map, scene, tmp_path):
+    geojson = tmp_path / "elsewhere" / "outlines [1].geojson"
+    writers = [atomic(path) for path in (tmp_path / "map.tif", geojson, tmp_path / "other.tif")]
+    halves = [writer.__enter__() for writer in writers]  # never left, as after SIGKILL
+    for half in halves:
+        half.write_text("half")
+    make_map(scene, geojson=geojson)
+    assert [half.parent.exists() for half in halves] == [False, False, True]
 
 
 @pytest.mark.parametrize("name", ["map.png", "map.qml"])

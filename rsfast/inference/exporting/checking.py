@@ -8,6 +8,7 @@ import torch
 from rsfast.augment.augmenter import scaled
 from rsfast.data.dataset import Dataset
 from rsfast.data.raw import RawBatch
+from rsfast.inference.agreement import relative_error
 from rsfast.inference.exporting.samples import at_most, made_up_pixels, pixels_of
 from rsfast.inference.exporting.sessions import Session
 from rsfast.models.classifier import Classifier
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 BATCH_SIZES = 1, 2, 5
-MOST_DIFFERENCE = 1e-3  # as a share of the largest logit; both sides compute in fp32 on the CPU
+MOST_DIFFERENCE = 1e-3  # relative; both sides compute in fp32 on the CPU
 
 _REMEDY = "Nothing was written. Upgrade torch, onnxscript and onnxruntime, or export another architecture."
 
@@ -41,11 +42,11 @@ def check_graph(graph: "ModelProto", model: Classifier, data: Dataset | None) ->
         found = [np.concatenate([session(batch) for batch in np.split(each, batch_ends)]) for each in samples]
     except Exception as error:  # ONNX Runtime's classes share no base but this one
         raise RsfastError(f"ONNX Runtime cannot run the exported model ({error}). {_REMEDY}") from error
-    difference = float(np.max([_difference(*each, model) for each in zip(found, samples, strict=True)]))
-    if not difference <= MOST_DIFFERENCE:  # so that NaN fails too
+    difference = max(_difference(*each, model) for each in zip(found, samples, strict=True))
+    if difference > MOST_DIFFERENCE:
         raise RsfastError(
-            f"The exported model disagrees with its source: logits differ by {difference:.2%} of the "
-            f"largest, where rounding explains {MOST_DIFFERENCE:.1%}. {_REMEDY}"
+            f"The exported model disagrees with its source: logits differ by {difference:.2%}, "
+            f"where rounding explains {MOST_DIFFERENCE:.1%}. {_REMEDY}"
         )
     return Check(
         made_up_images=count,
@@ -57,7 +58,5 @@ def check_graph(graph: "ModelProto", model: Classifier, data: Dataset | None) ->
 
 @torch.no_grad()
 def _difference(logits: np.ndarray, pixels: np.ndarray, model: Classifier) -> float:
-    expected = model(scaled(RawBatch.of(torch.from_numpy(pixels)), model.card.scaling)).numpy()
-    if logits.shape != expected.shape:
-        return np.inf
-    return np.abs(logits - expected).max() / max(np.abs(expected).max(), np.finfo(np.float32).tiny)
+    expected = model(scaled(RawBatch.of(torch.from_numpy(pixels)), model.card.scaling))
+    return relative_error(torch.from_numpy(logits), expected) if logits.shape == expected.shape else np.inf

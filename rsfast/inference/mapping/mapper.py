@@ -77,13 +77,13 @@ class Mapper:
                     "Give it a CRS and a transform, or leave out --geojson."
                 )
             job = self._job(files, options)
-            with open_workspace(outputs.map, job) as workspace:
+            with open_workspace(outputs, job) as workspace:
                 if summary := stored_summary(outputs.map, job):
                     note(f"Reusing the finished map {outputs.map}")
                     _say(summary["warnings"])
                 else:
                     summary = self._make_map(scene, outputs, options, workspace, job)
-                _write_companions(outputs, summary, workspace)
+                _write_companions(outputs, summary)
         return summary
 
     def open(self, path: Path) -> AbstractContextManager[Scene]:
@@ -116,7 +116,7 @@ class Mapper:
             scene_shape=[axis.length for axis in whole],
             warnings=doubts,
         )
-        with workspace.publishing(outputs.map) as scratch:
+        with atomic(outputs.map) as scratch:
             write_map(scratch, scene.grid, blocks, workspace.load, job, summary)
             for of_an_earlier_map in outputs.companions:
                 of_an_earlier_map.unlink(missing_ok=True)
@@ -165,7 +165,7 @@ def _hash_of(model: Classifier) -> str:
     return digest.hexdigest()
 
 
-def _write_companions(outputs: Outputs, summary: Summary, workspace: Workspace) -> None:
+def _write_companions(outputs: Outputs, summary: Summary) -> None:
     """Any that exist belong to this map, and may bear the user's changes."""
     writers = {
         outputs.gdal_names: partial(write_gdal_names, classes=summary["classes"]),
@@ -174,7 +174,7 @@ def _write_companions(outputs: Outputs, summary: Summary, workspace: Workspace) 
     }
     for target, write in writers.items():
         if not target.exists():
-            with workspace.publishing(target) as scratch:
+            with atomic(target) as scratch:
                 write(scratch)
     if outputs.geojson:
         with atomic(outputs.geojson) as scratch:

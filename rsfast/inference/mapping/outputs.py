@@ -36,8 +36,12 @@ class Outputs:
     def companions(self) -> tuple[Path, ...]:
         return self.gdal_names, self.qgis_style, self.preview
 
+    @property
+    def files(self) -> list[Path]:
+        return list(filter(None, (self.map, *self.companions, self.geojson)))
+
     def check_against(self, inputs: Sequence[Path]) -> None:
-        for output in filter(None, (self.map, *self.companions, self.geojson)):
+        for output in self.files:
             if output.is_dir():
                 raise RsfastError(f"{output} is a folder. Choose another name for the output.")
             for each in inputs:

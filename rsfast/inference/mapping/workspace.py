@@ -11,14 +11,14 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from rsfast.inference.mapping.labelling import Labelled
+from rsfast.inference.mapping.outputs import Outputs
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import atomic
+from rsfast.runtime.files import atomic, remove_scratch
 
 
 class Workspace:
-    def __init__(self, blocks: Path, scratch: Path) -> None:
+    def __init__(self, blocks: Path) -> None:
         self._blocks = blocks
-        self.scratch = scratch
 
     def save(self, index: int, block: Labelled) -> None:
         with atomic(self._path(index)) as scratch:
@@ -34,34 +34,29 @@ class Workspace:
             return bool(self.load(index))
         return False
 
-    @contextmanager
-    def publishing(self, target: Path) -> Iterator[Path]:
-        """As `atomic`, but what a killed process leaves is inside this folder, and goes with it."""
-        finished = self.scratch / f"finished{target.suffix}"
-        with atomic(finished) as scratch:
-            yield scratch
-        finished.replace(target)
-
     def _path(self, index: int) -> Path:
         return self._blocks / f"{index}.npz"
 
 
 @contextmanager
-def open_workspace(out: Path, job: str) -> Iterator[Workspace]:
-    """Lock `out`. The blocks outlast a failure, and only the same `job` finds them again."""
+def open_workspace(outputs: Outputs, job: str) -> Iterator[Workspace]:
+    """Lock `outputs`. The blocks outlast a failure, and only the same `job` finds them again."""
+    out = outputs.map
     folder = out.with_name(f".{out.name}.partial")
-    blocks, scratch = folder / job, folder / "scratch"
+    blocks = folder / job
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / "lock", blocking=False):
             for other in folder.iterdir():
                 if other.is_dir() and other != blocks:
                     shutil.rmtree(other)
-            scratch.mkdir()
+            for path in outputs.files:
+                remove_scratch(path.parent, path.name)
             try:
-                yield Workspace(blocks, scratch)
+                yield Workspace(blocks)
             except BaseException:
-                shutil.rmtree(scratch if any(blocks.glob("*.npz")) else folder, ignore_errors=True)
+                if not any(blocks.glob("*.npz")):
+                    shutil.rmtree(folder, ignore_errors=True)
                 raise
             shutil.rmtree(folder, ignore_errors=True)
     except Timeout as error:
