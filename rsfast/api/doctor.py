@@ -9,7 +9,7 @@ from rsfast.augment.augmenter import fastest_route
 from rsfast.benchmarks import self_checks
 from rsfast.data.loaders.ffcv import import_ffcv
 from rsfast.inference.agreement import MOST_ERROR
-from rsfast.runtime.device import Runtime, choose_runtime, has_bf16
+from rsfast.runtime.device import Runtime, choose_runtime, graph_obstacle, has_bf16, triton_obstacle
 from rsfast.runtime.errors import RsfastError, require
 from rsfast.training.cpu import swap
 
@@ -46,11 +46,10 @@ def _cpu_paths(runtime: Runtime) -> list[dict[str, Any]]:
 
 
 def _gpu_paths(runtime: Runtime) -> list[dict[str, Any]]:
-    eager = None if runtime.graphs else "RSFAST_EAGER is set"
-    no_triton = eager or (None if runtime.compile else "Triton is not installed")
+    no_triton = triton_obstacle()
     return [
         _path("GPU", None),
-        _path("CUDA graphs", eager, partial(self_checks.of_frozen, runtime)),
+        _path("CUDA graphs", graph_obstacle(), partial(self_checks.of_frozen, runtime)),
         _path("torch.compile", no_triton, partial(self_checks.of_compiler, runtime)),
         _path("frozen-model kernels (Triton)", no_triton, partial(self_checks.of_fused_kernels, runtime)),
     ]

@@ -2,7 +2,6 @@
 
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 
 import torch
@@ -13,6 +12,7 @@ from rsfast.augment.chain import Chain
 from rsfast.data.decoding import RGB
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
+from rsfast.runtime.device import triton_obstacle
 
 # Each module has the reference's `scale` and `augment`. Numba and Triton are slow to import, so they wait.
 ROUTES = {"reference": "reference", "numba": "numba_kernels", "triton": "triton_kernels"}
@@ -61,11 +61,10 @@ def scaled(raw: RawBatch, scaling: Scaling, route: str | None = None) -> Tensor:
     return _kernels(route or fastest_route(device)).scale(_dense(raw), low, gain).permute(0, 3, 1, 2)
 
 
-@cache
 def fastest_route(device: torch.device) -> str:
     if device.type == "cpu":
         return "numba"
-    return "triton" if device.type == "cuda" and find_spec("triton") else "reference"
+    return "triton" if device.type == "cuda" and not triton_obstacle() else "reference"
 
 
 def _kernels(route: str) -> ModuleType:

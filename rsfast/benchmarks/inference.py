@@ -81,11 +81,12 @@ def _contenders(model: Classifier, runtime: Runtime, images: int, full: bool) ->
     device, on_gpu = runtime.device, runtime.device.type == "cuda"
     usual = batch_size_for(model, runtime, images)
     # Each side runs at its best of these. A CPU's engines split a batch into requests by themselves.
-    engine_sizes = [usual // 2 or 1, usual, 2 * usual] if on_gpu else [usual]
+    # A GPU compiles anew for every size, so other sizes, and with them the latency, wait for `full`.
+    engine_sizes = [usual // 2 or 1, usual, 2 * usual] if on_gpu and full else [usual]
     eager_sizes = engine_sizes if on_gpu else sorted({usual // share or 1 for share in (1, 4, 8)})
     batch = random_images(model.card, max(engine_sizes)).to(device)
     expected = stock_forward(model, device, "fp32", torch.contiguous_format)(batch)
-    entry = partial(_entry, batch, expected)
+    entry = partial(_entry, batch, expected, latency=full or not on_gpu)
 
     def stock(precision: Precision, layout: torch.memory_format, compiled: bool = False) -> Prepare:
         return _for_any_batch(partial(stock_forward, model, device, precision, layout, compiled))
@@ -117,7 +118,12 @@ def _for_any_batch(prepare: Callable[[], Forward]) -> Prepare:
 
 
 def _entry(
-    batch: Tensor, expected: Tensor, prepare: Prepare, sizes: Sequence[int], precision: Precision
+    batch: Tensor,
+    expected: Tensor,
+    prepare: Prepare,
+    sizes: Sequence[int],
+    precision: Precision,
+    latency: bool,
 ) -> Contender:
     """What `prepare` makes, at the fastest of `sizes`. Its first call includes the preparing."""
     prepare, first_call = cache(prepare), {}
@@ -137,7 +143,7 @@ def _entry(
         "batch": size,
         "first_call_seconds": first_call[size],
         "relative_error": relative_error(call(size), expected[:size]),
-        "latency_ms": 1000 * typical_seconds(1, LATENCY_CALLS),
+        "latency_ms": 1000 * typical_seconds(1, LATENCY_CALLS) if latency else None,
     }
     return Contender(partial(prepare(size), batch[:size]), size, details, warm_up_calls=0)
 

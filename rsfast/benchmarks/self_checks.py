@@ -12,7 +12,7 @@ from rsfast.benchmarks.subjects import subject
 from rsfast.data.decoding import RGB
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
-from rsfast.inference.agreement import relative_error
+from rsfast.inference.agreement import relative_error, without_tf32
 from rsfast.inference.frozen import freeze_for_scoring
 from rsfast.inference.probes import random_images
 from rsfast.runtime.device import Runtime
@@ -58,9 +58,10 @@ def of_frozen(runtime: Runtime) -> float:
     if runtime.device.type == "cpu" and frozen.engine != "openvino":
         raise RsfastError("OpenVINO did not give PyTorch's logits, so PyTorch runs frozen models.")
     images = random_images(model.card, IMAGES)
-    for _ in range(EAGER_CALLS + 1):
-        frozen(images.flip(0).to(runtime.device))
-    return relative_error(frozen(images.to(runtime.device)).cpu(), model(images))
+    with without_tf32(runtime.device):
+        for _ in range(EAGER_CALLS + 1):
+            frozen(images.flip(0).to(runtime.device))
+        return relative_error(frozen(images.to(runtime.device)).cpu(), model(images))
 
 
 def of_compiler(runtime: Runtime) -> float:

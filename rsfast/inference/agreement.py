@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +23,14 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return math.inf if math.isnan(error) else error  # NaN would slip through comparisons
 
 
+def without_tf32(device: torch.device) -> AbstractContextManager[object]:
+    """A GPU rounds fp32 convolutions to ten bits by default, and a deep network magnifies the error."""
+    on_gpu = device.type == "cuda"
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if on_gpu else nullcontext()
+
+
 def exact_result(stock: nn.Module, given: Tensor) -> Tensor:
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with without_tf32(given.device):
         return copy.deepcopy(stock).float()(given.float())
 
 
@@ -32,5 +39,5 @@ def tolerance(stock_error: float, dtype: torch.dtype) -> float:
 
 
 def same_logits(found: Tensor, expected: Tensor) -> bool:
-    """Equal but for rounding; the bound leaves room for the TF32 that GPUs use in fp32 convolutions."""
+    """Equal but for fp32's rounding, however much a network magnifies that."""
     return relative_error(found, expected) <= MOST_ERROR / 2

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from rsfast.inference.agreement import same_logits
+from rsfast.inference.agreement import same_logits, without_tf32
 
 
 @torch.no_grad()
@@ -32,7 +32,8 @@ def fold_batch_norms(model: nn.Module, example: Tensor) -> nn.Module:
         # timm's BatchNormAct2d also applies the activation, which has to stay.
         folded.set_submodule(norm_name, getattr(norm, "act", nn.Identity()))
     # Hooks cannot see a second reader of a convolution's output, or weights that are transformed on use.
-    return folded if same_logits(folded(example), stock(example)) else stock
+    with without_tf32(example.device):
+        return folded if same_logits(folded(example), stock(example)) else stock
 
 
 def _pairs(model: nn.Module, example: Tensor) -> dict[str, str]:

@@ -15,11 +15,12 @@ from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note
 from rsfast.runtime.device import DTYPES, Precision, Runtime, memory_errors_explained
-from rsfast.runtime.graphs import Replayed
+from rsfast.runtime.graphs import Replayed, free_unused_graphs
 
 # Less work does not repay preparing an engine. The GPU's bound is an estimate, not a measurement.
 PIXELS_WORTH_AN_ENGINE = {"cpu": 200 * 256**2, "cuda": 200_000 * 256**2}
 PIXELS_PER_BATCH = {"cpu": 16 * 256**2, "cuda": 128 * 256**2}
+MOST_IMAGES_PER_BATCH = 2**14  # the chain's kernels put images on a CUDA grid axis, which ends at 65,535
 
 BatchShape = tuple[int, int, int]  # images, height, width
 
@@ -45,6 +46,8 @@ def freeze(
     model: Classifier, runtime: Runtime, shape: BatchShape, images: float, precision: Precision = "fp32"
 ) -> Frozen:
     """The fastest form of `model` for a job of `images` images. The model itself is left as it is."""
+    if runtime.graphs:
+        free_unused_graphs()
     example = random_images(model.card, 2, shape[1:]).to(next(model.parameters()).device)
     folded = fold_batch_norms(model, example).requires_grad_(False).to(runtime.device)
     worth_an_engine = is_large_job(model, runtime, images)
@@ -86,7 +89,7 @@ def is_large_job(model: Classifier, runtime: Runtime, images: float) -> bool:
 
 
 def batch_size_for(model: Classifier, runtime: Runtime, images: int) -> int:
-    return max(1, min(images, PIXELS_PER_BATCH[runtime.device.type] // _pixels(model)))
+    return max(1, min(images, MOST_IMAGES_PER_BATCH, PIXELS_PER_BATCH[runtime.device.type] // _pixels(model)))
 
 
 def _pixels(model: Classifier) -> int:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any, Literal
 
 import torch
 
+from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import cache_folder
 from rsfast.runtime.ranks import Ranks
@@ -92,10 +94,17 @@ def choose_runtime(device: str | torch.device | None = None) -> Runtime:
         )
     gpu = torch.device("cuda", index)
     _set_up(gpu)
-    fast = not os.environ.get("RSFAST_EAGER")
-    return Runtime(
-        gpu, "bf16" if has_bf16(gpu) else "fp32", compile=fast and bool(find_spec("triton")), graphs=fast
-    )
+    precision: Precision = "bf16" if has_bf16(gpu) else "fp32"
+    return Runtime(gpu, precision, compile=not triton_obstacle(), graphs=not graph_obstacle())
+
+
+def graph_obstacle() -> str | None:
+    return "RSFAST_EAGER is set" if os.environ.get("RSFAST_EAGER") else None
+
+
+def triton_obstacle() -> str | None:
+    """Why a GPU here runs neither our kernels nor `torch.compile`'s, if it does not."""
+    return graph_obstacle() or _triton_failure()
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -123,6 +132,21 @@ def keep_compiled_kernels() -> None:
     # Importing Dynamo writes the default into this variable.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
+
+
+@cache
+def _triton_failure() -> str | None:
+    if not find_spec("triton"):
+        return "Triton is not installed"
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # builds a C module, as every first launch does
+    except Exception as error:  # no compiler, no headers and no libcuda each raise a class of their own
+        failure = f"Triton cannot start ({error}); it needs a C compiler and Python's headers"
+        note(f"{failure}. PyTorch's own, slower kernels run instead.")
+        return failure
+    return None
 
 
 def _set_up(gpu: torch.device) -> None:

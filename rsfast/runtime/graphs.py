@@ -1,7 +1,8 @@
 """Replaying a function of tensors as one CUDA graph."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -17,7 +18,6 @@ class Replayed:
     """
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
-        gc.collect()  # earlier graphs wait in reference cycles, each with its pool of memory
         self._function = function
         self._stream = torch.cuda.Stream()
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -36,7 +36,7 @@ class Replayed:
 
     def _call_eagerly(self, inputs: tuple[Tensor, ...]) -> Tensor:
         self._eager_inputs.append(inputs)
-        # Autograd and cuBLAS bind state to the stream that they first run on: it must be the capturing one.
+        # Autograd binds state to the stream that it first runs on: it must be the capturing one.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             output = self._function(*inputs)
@@ -50,13 +50,41 @@ class Replayed:
             for given, *history in zip(inputs, *self._eager_inputs, strict=True)
         ]
         graph = torch.cuda.CUDAGraph()
-        collecting = gc.isenabled()
-        gc.disable()  # freeing another graph in the middle of a capture would spoil it
-        try:
+        with (
+            _no_collecting(),
+            _own_cublas_workspace(),
             # A loader's thread may be using CUDA meanwhile.
-            with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-                self._output = self._function(*self._inputs)
-        finally:
-            if collecting:
-                gc.enable()
+            torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+        ):
+            self._output = self._function(*self._inputs)
         return graph
+
+
+def free_unused_graphs() -> None:
+    """They wait in reference cycles, each with its pool of memory. This takes tenths of a second."""
+    gc.collect()
+
+
+@contextmanager
+def _no_collecting() -> Iterator[None]:
+    """Freeing another graph in the middle of a capture would spoil it."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """A graph keeps the workspace's address, and PyTorch may free the stream's shared one at any time.
+
+    With that dropped, the capture allocates one in the graph's own pool, and no later work adopts it.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()

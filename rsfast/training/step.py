@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rsfast.models.network import Network
 from rsfast.runtime.device import Precision, Runtime, has_bf16
-from rsfast.runtime.graphs import Replayed
+from rsfast.runtime.graphs import Replayed, free_unused_graphs
 from rsfast.training.cpu import swap
 from rsfast.training.feed import Draw, Feed
 from rsfast.training.finishing import average_weights, settle_statistics, share_statistics
@@ -84,8 +84,9 @@ class Step:
     def _update_at(self, zoom: float) -> Callable[..., Tensor]:
         if zoom not in self._updates:
             update = partial(self._update, zoom)
-            self._updates.clear()  # which frees the graph of the size before
-            self._updates[zoom] = Replayed(update) if self.runtime.graphs else update
+            self._updates = {zoom: Replayed(update) if self.runtime.graphs else update}
+            if self.runtime.graphs:
+                free_unused_graphs()  # of the size before, or of an earlier model
         return self._updates[zoom]
 
     def _update(

@@ -8,10 +8,10 @@ from torch import nn
 
 from rsfast.benchmarks.subjects import subject
 from rsfast.inference.folding import fold_batch_norms
-from rsfast.inference.frozen import freeze, freeze_for_scoring
+from rsfast.inference.frozen import batch_size_for, freeze, freeze_for_scoring
 from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
-from rsfast.runtime.device import choose_runtime
+from rsfast.runtime.device import Runtime, choose_runtime
 from tests.small import NET, OTHER_NET
 
 
@@ -79,9 +79,14 @@ signal.raise_signal(signal.SIGINT)
     )
 
 
+def test_a_batch_of_tiny_images_fits_a_cuda_grid():
+    assert batch_size_for(subject(NET, 8, classes=5), Runtime(torch.device("cuda")), 10**6) <= 65_535
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("images", [0, math.inf])
-def test_replayed_inference_keeps_each_batchs_own_logits(images):
+def test_replayed_inference_keeps_each_batchs_own_logits(images, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, runtime = subject(NET, 64, classes=5), choose_runtime("cuda")
     engine = freeze_for_scoring(model, runtime, 4, images)
     batches = random_images(model.card, 32).split(4)
