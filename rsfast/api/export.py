@@ -39,7 +39,7 @@ def export(
         findings: dict[str, Any] = {"check": check_graph(graph, classifier, dataset)}
         if int8:
             assert dataset is not None
-            graph, findings["comparison"] = to_int8(graph, card, dataset, max_loss)
+            graph, findings["comparison"] = to_int8(graph, card, dataset, max_loss, as_own=data is None)
         describe(graph, classifier, precision)
         size = scratch.write_bytes(graph.SerializeToString())
     return {

@@ -7,7 +7,7 @@ from rsfast.api.arguments import Data
 from rsfast.data.dataset import open_dataset
 from rsfast.data.loaders import open_loader
 from rsfast.inference.evaluation import evaluate_unseen
-from rsfast.inference.prediction_table import written_to
+from rsfast.inference.prediction_table import holds_labels, written_to
 from rsfast.inference.predictor import Paths, Prediction, Predictor, StrPath, gathered
 from rsfast.models.model_file import read_model
 from rsfast.runtime.device import Precision, choose_runtime
@@ -32,6 +32,10 @@ def predict(
     """One prediction for each image in `paths` (files, folders or archives). `out` names a CSV file."""
     if out and Path(out).suffix.lower() != ".csv":
         raise RsfastError(f"--out takes the name of a .csv file, not {out}.")
+    if out and holds_labels(Path(out)):
+        raise RsfastError(
+            f"{out} is a table of labels, which predictions would replace. Choose another --out."
+        )
     results = load_model(model, device).stream(paths, top, tta=tta, precision=precision)
     return gathered(written_to(Path(out), results) if out else results)
 
@@ -43,7 +47,7 @@ def evaluate(
     classifier, runtime = read_model(Path(model)), choose_runtime(device)
     dataset = open_dataset(classifier.card.dataset if data is None else data)
     evaluation = evaluate_unseen(
-        classifier, dataset, open_loader(dataset, loader, runtime.device), runtime, tta
+        classifier, dataset, open_loader(dataset, loader, runtime.device), runtime, tta, as_own=data is None
     )
     return {"protocol": classifier.card.protocol, **evaluation}
 

@@ -88,7 +88,7 @@ def _speed_rows(
             deque(cut_ahead(opened, mapper.plan(opened)[1], Options.min_data), maxlen=0)
 
     def read_files() -> None:
-        deque(read_images(find_images([files]), card.size, card.bands, card.dtype), maxlen=0)
+        deque(read_images(find_images([files]), card.layout), maxlen=0)
 
     jobs: dict[str, Callable[[], object]] = {
         "predict: rsfast": partial(Predictor(model, runtime).predict, files),

@@ -33,6 +33,7 @@ class CombinedDataset(Dataset):
             groups_so_far += int(data.groups.max()) + 1
         self.labels, self.groups = np.concatenate(labels), np.concatenate(groups)
         self.hashes = np.array([data.hashes[index] for data, index in places], np.uint64)
+        self.stored_hashes = np.array([data.stored_hashes[index] for data, index in places], np.uint64)
         self.parts = np.full(len(places), -1)
         self.pixel_metres = typical_metres([data.pixel_metres for data, _ in places])
         self.paths = tuple(f"{data.name}:{data.paths[index]}" for data, index in places)

@@ -71,7 +71,7 @@ def convert_listing(
             classes = listing.classes or _classes(stored.samples)
             table = _table(stored, classes)
             writer.finish(table["labels"])
-        np.savez(folder / SAMPLES, allow_pickle=False, **table)
+        np.savez(folder / SAMPLES, allow_pickle=False, **table, stored_hashes=stored.stored_hashes)
 
         meaning = {
             "classes": classes,
@@ -113,7 +113,7 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
             writer.encode(pixels, image.jpeg if pixels is image.pixels else None),
             stored_hash if source is pixels else _hash(source),
             stored_hash,
-            image.nodata if image.nodata is not None and (pixels == image.nodata).any() else None,
+            image.nodata if _has_nodata(pixels, image.nodata) else None,
             image.grid,
         )
 
@@ -146,6 +146,11 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
     kept = list(compress(samples, usable))
     nodata = _only_nodata(nodata_examples)
     return Stored(kept, source_hashes, stored_hashes, nodata, typical_metres(sizes), sorted(problems))
+
+
+def _has_nodata(pixels: np.ndarray, nodata: float | None) -> bool:
+    with np.errstate(over="ignore"):  # float64's usual nodata value is infinite in float32
+        return nodata is not None and bool((pixels == nodata).any())
 
 
 def _stored_metres(grid: Grid | None, layout: Layout) -> float | None:

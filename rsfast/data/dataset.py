@@ -52,6 +52,7 @@ class Dataset:
         with np.load(path / SAMPLES) as samples:
             self.labels: np.ndarray = samples["labels"]
             self.hashes: np.ndarray = samples["hashes"]  # of each image as decoded, before any change
+            self.stored_hashes: np.ndarray = samples.get("stored_hashes", self.hashes)
             self.parts: np.ndarray = samples["parts"]  # an index into PARTS, or -1 if it came unsplit
             self.groups: np.ndarray = samples["groups"]  # -1 for none
         self.layout = Layout(self.shape[:2], self.bands, self.dtype, self.source_bands)

@@ -3,8 +3,10 @@
 import io
 import re
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 RGB = ("red", "green", "blue")
 GREY = ("grey",)
 ALPHA = "alpha"
+SIDECAR_SUFFIX = ".aux.xml"
 
 PICTURE_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF")
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
@@ -50,17 +53,18 @@ class Decoded(NamedTuple):
     grid: Grid | None = None  # where the pixels lie, if the file says
 
 
-def decode(content: bytes) -> Decoded:
+def decode(content: bytes, sidecar: bytes | None = None) -> Decoded:
+    """`sidecar` is the file's .aux.xml, where GIS tools may keep its band names, nodata value and place."""
     if content.startswith(TIFF_SIGNATURES):
-        image, tags = _decode_raster(content, "GTiff"), Image.Exif()
+        image, tags = _decode_raster(content, "GTiff", sidecar), Image.Exif()
         tags.load(content)  # GDAL ignores a TIFF's orientation
         return _upright(image, tags.get(ExifTags.Base.Orientation))
     if content.startswith(BIG_TIFF_SIGNATURES):
-        return _decode_raster(content, "GTiff")
+        return _decode_raster(content, "GTiff", sidecar)
     if content.startswith(JPEG_2000_SIGNATURE):
-        return _decode_raster(content, "JP2OpenJPEG")
+        return _decode_raster(content, "JP2OpenJPEG", sidecar)
     if content.startswith(PNG_SIGNATURE) and content[PNG_BIT_DEPTH] == b"\x10":
-        return _decode_raster(content, "PNG")  # Pillow would cut colour to 8 bits
+        return _decode_raster(content, "PNG", sidecar)  # Pillow would cut colour to 8 bits
     return _decode_picture(content)
 
 
@@ -117,13 +121,18 @@ def _decode_jpeg(picture: Image.Image, content: bytes) -> Decoded:
         return Decoded(np.asarray(picture), RGB)
 
 
-def _decode_raster(content: bytes, driver: str) -> Decoded:
+def _decode_raster(content: bytes, driver: str, sidecar: bytes | None) -> Decoded:
     import rasterio
 
     # Not `catch_warnings`, which is unsafe among threads.
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    in_memory = partial(rasterio.MemoryFile, dirname=uuid4().hex)
     try:
-        with rasterio.MemoryFile(content) as file, file.open(driver=driver) as raster:
+        with (
+            in_memory(content, filename="image") as file,
+            in_memory(sidecar, filename=f"image{SIDECAR_SUFFIX}") if sidecar else nullcontext(),
+            file.open(driver=driver) as raster,
+        ):
             check_image_size(raster.height, raster.width, raster.count * np.dtype(raster.dtypes[0]).itemsize)
             return read_raster(raster)._replace(grid=Grid.of(raster) if raster.crs else None)
     except (rasterio.errors.RasterioError, TypeError) as error:
@@ -139,26 +148,55 @@ def read_raster(
             f"found {len(raster.subdatasets)} pages, expected one. Save them as the bands of one image."
         )
     pixels = storable(raster.read(window=window).transpose(1, 2, 0))
-    colours = [colour.name for colour in raster.colorinterp]
-    if colours[0] == "palette":
+    if raster.colorinterp[0].name == "palette":
         palette = np.array([colour[:3] for colour in raster.colormap(1).values()], np.uint8)
         return Decoded(palette[pixels[..., 0]], RGB)
 
+    image = Decoded(pixels, *_band_names(raster, pixels, has_alpha), nodata=raster.nodata)
+    if has_mask_band(raster) and not (shown := raster.read_masks(1, window=window) > 0).all():
+        nodata = lowest_value(pixels.dtype) if raster.nodata is None else raster.nodata
+        return image._replace(pixels=hidden(pixels, shown[..., None], nodata), nodata=nodata, original=pixels)
+    return image
+
+
+def has_mask_band(raster: "DatasetReader") -> bool:
+    """Whether GDAL knows of missing pixels that the values do not show."""
+    flags = {flag.name for flag in raster.mask_flag_enums[0]}
+    if raster.colorinterp[0].name == "palette":  # its nodata value is lost among the colours
+        return "all_valid" not in flags
+    return "per_dataset" in flags and "alpha" not in flags
+
+
+def lowest_value(dtype: np.dtype | str) -> float:
+    """The mark for a missing value that every scaling makes black."""
+    return np.nan if np.dtype(dtype).kind == "f" else np.iinfo(dtype).min
+
+
+def hidden(pixels: np.ndarray, shown: np.ndarray, mark: float | None) -> np.ndarray:
+    with np.errstate(over="ignore"):  # float64's usual nodata value is infinite in float32
+        return np.where(shown, pixels, np.array(mark).astype(pixels.dtype))
+
+
+def _band_names(
+    raster: "DatasetReader", pixels: np.ndarray, has_alpha: bool | None
+) -> tuple[tuple[str, ...], bool]:
+    """The names, and whether they are the file's own."""
+    colours = [colour.name for colour in raster.colorinterp]
     names = tuple(
         name.lower() if name.lower() in (*RGB, ALPHA) else name for name in raster.descriptions if name
     )
     is_named = len(set(names)) == len(names) and not all(map(PLACEHOLDER_NAME.fullmatch, names))
     if is_named and len(names) == raster.count:
-        return Decoded(pixels, names, named=True, nodata=raster.nodata)
+        return names, True
     if has_alpha is None:
         # GDAL marks the fourth of four 8-bit bands as alpha unasked, so near infrared often bears that mark.
         has_alpha = colours[-1] == ALPHA and (raster.driver == "PNG" or _is_mask(pixels[..., -1]))
     if is_named and has_alpha and all(raster.descriptions[:-1]):  # as gdalwarp -dstalpha leaves it
-        return Decoded(pixels, (*names, ALPHA), named=True, nodata=raster.nodata)
+        return (*names, ALPHA), True
     bands = unnamed_bands(raster.count - has_alpha)
     if set(RGB) <= set(colours):
         bands = tuple(colour if colour in RGB else band for colour, band in zip(colours, bands, strict=False))
-    return Decoded(pixels, bands + (ALPHA,) * has_alpha, nodata=raster.nodata)
+    return bands + (ALPHA,) * has_alpha, False
 
 
 def _is_mask(band: np.ndarray) -> bool:

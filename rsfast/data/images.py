@@ -1,4 +1,4 @@
-"""Reading loose images exactly as `convert` would store them."""
+"""Reading loose images by the code that `convert` stores them with."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,19 +29,9 @@ def find_images(paths: Sequence[Path]) -> list[ImageFile]:
     return files
 
 
-def read_images(
-    files: Sequence[ImageFile],
-    size: tuple[int, int],
-    bands: tuple[str, ...],
-    dtype: str,
-    source_bands: tuple[str, ...] = (),
-) -> Iterator[np.ndarray | RsfastError]:
-    """Each file's HWC array, or the error that names it, in order.
-
-    `source_bands` is the dataset's attribute of that name. It locates `bands` in files that do not name
-    theirs; without it, such a file must hold exactly `bands`.
-    """
-    layout = Layout(size, bands, dtype, source_bands or bands)
+def read_images(files: Sequence[ImageFile], layout: Layout) -> Iterator[np.ndarray | RsfastError]:
+    """Each file's HWC array, or the error that names it, in order."""
+    size = layout.size
 
     def read(file: ImageFile) -> tuple[np.ndarray, tuple[int, ...]]:
         image = file.decode()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from rsfast.data.decoding import ALPHA, GREY, RGB, Decoded
+from rsfast.data.decoding import ALPHA, GREY, RGB, Decoded, hidden
 from rsfast.runtime.errors import RsfastError
 
 
@@ -16,6 +16,7 @@ class Layout:
     bands: tuple[str, ...]
     dtype: str
     source_bands: tuple[str, ...]  # what a file that does not name its bands holds, in order
+    gap: float | None = None  # what replaces a missing value; None keeps the file's own mark
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -35,11 +36,21 @@ class Layout:
         pixels = image.pixels
         if not image.bands == self.bands == self.source_bands:
             pixels = pixels[..., self.band_positions(image)]
-        if pixels.dtype != self.dtype:
-            pixels = self._cast(pixels)
+        nodata, may_have_gaps = image.nodata, image.nodata is not None or pixels.dtype.kind == "f"
+        if self.gap is not None and may_have_gaps and not (known := valid(pixels, nodata)).all():
+            if not known.any():
+                raise RsfastError("holds no data: every value is nodata or NaN.")
+            pixels, nodata = self.filled(pixels, known), self.gap
+        pixels = self.cast(pixels)
         if pixels.shape[:2] != self.size:
-            pixels = resize(pixels, self.size, image.nodata)
+            pixels = resize(pixels, self.size, nodata)
         return np.ascontiguousarray(pixels)
+
+    def filled(self, pixels: np.ndarray, known: np.ndarray) -> np.ndarray:
+        """A copy in this value type, with `gap` wherever a value is not `known`."""
+        if pixels.dtype == np.uint8:  # where one band alone reaches 0 or 255 in any shadow or cloud
+            known = known.max(axis=2, keepdims=True)
+        return hidden(self.cast(np.where(known, pixels, 0)), known, self.gap)
 
     def band_positions(self, image: Decoded) -> list[int]:
         found, wanted = ([band_key(band) for band in each] for each in (image.bands, self.bands))
@@ -48,16 +59,22 @@ class Layout:
             return [found.index(band) for band in wanted]
         if opaque == list(GREY) and self.source_bands == RGB:
             return [0] * len(wanted)
-        # Names that disagree are never overruled by position; numbers have nothing to disagree with.
-        by_position = not image.named or any(band.isdigit() for band in self.source_bands)
+        # Names count first, and those that disagree are never overruled. The other bands go by their order.
         counts = (len(opaque),) if image.named else (len(opaque), len(found))  # a TIFF's alpha is a guess
-        if by_position and len(self.source_bands) in counts:
-            return [self.source_bands.index(band) for band in self.bands]
+        source = [band_key(band) for band in self.source_bands]
+        names = {band for band in source if not band.isdigit()}
+        if len(source) in counts and (not image.named or names <= set(found)):
+            by_name = {band: found.index(band) for band in names.intersection(found)}
+            others = (position for position in range(len(found)) if position not in by_name.values())
+            positions = [by_name[band] if band in by_name else next(others) for band in source]
+            return [positions[self.source_bands.index(band)] for band in self.bands]
         raise RsfastError(
             f"expected {_listed(self.source_bands)}, found {_listed(image.bands)}. Save it with those bands."
         )
 
-    def _cast(self, pixels: np.ndarray) -> np.ndarray:
+    def cast(self, pixels: np.ndarray) -> np.ndarray:
+        if pixels.dtype == self.dtype:
+            return pixels
         # Counts are the same counts in any wide type. Every other change of type is a change of units.
         if self.dtype in ("uint16", "int16") and pixels.dtype != np.uint8:
             with np.errstate(invalid="ignore"):

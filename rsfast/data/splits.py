@@ -86,7 +86,7 @@ def families(data: Dataset) -> np.ndarray:
     """For each image, the lowest index that a chain of identical images and shared groups links it to."""
     family = np.arange(len(data))
     groups = np.where(data.groups < 0, -1 - family, data.groups)
-    links = [np.unique(keys, return_inverse=True)[1] for keys in (data.hashes, groups)]
+    links = [np.unique(keys, return_inverse=True)[1] for keys in (data.hashes, data.stored_hashes, groups)]
     while True:
         before = family
         for link in links:

@@ -74,7 +74,7 @@ def _logits(
 
 
 def evaluate_unseen(
-    model: Classifier, data: Dataset, loader: Loader, runtime: Runtime, tta: bool = False
+    model: Classifier, data: Dataset, loader: Loader, runtime: Runtime, tta: bool, as_own: bool
 ) -> Evaluation:
     """Score `model` on the images of `data` that it neither trained nor validated on."""
     card = model.card
@@ -84,11 +84,11 @@ def evaluate_unseen(
             f"The model does not know these classes of '{data.name}': {', '.join(unknown)}. "
             f"Classes are matched by name, and it has: {', '.join(card.classes)}."
         )
-    seen = np.isin(data.hashes, card.seen)
+    seen = card.has_seen(data)
     if seen.all():
         raise RsfastError(f"The model has seen every image of '{data.name}'. Score it on other data.")
     if seen.any():
         note(f"Leaving out {seen.sum():,} images that the model trained or validated on.")
-    unseen = np.flatnonzero(card.held_out(data))
+    unseen = np.flatnonzero(card.held_out(data, as_own))
     labels = np.array([card.classes.index(name) for name in data.classes])[data.labels[unseen]]
     return score(frozen_logits(model, loader, unseen, runtime, tta), labels, card.classes)

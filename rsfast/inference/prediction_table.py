@@ -4,9 +4,18 @@ import csv
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from rsfast.data.sources.tables import is_label_table
 from rsfast.inference.predictor import Prediction
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import as_text_cell
+
+
+def holds_labels(path: Path) -> bool:
+    """Whether it is a table that `convert` reads, and not one of earlier predictions."""
+    if not is_label_table(path):
+        return False
+    with path.open("rb") as file:
+        return not file.readline().startswith(b"path,label,confidence")
 
 
 def written_to(path: Path, results: Iterable[Prediction | RsfastError]) -> Iterator[Prediction | RsfastError]:

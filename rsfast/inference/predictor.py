@@ -123,7 +123,7 @@ class Predictor:
 
     def _read(self, files: list[ImageFile]) -> Iterator[tuple[str, np.ndarray] | RsfastError]:
         card = self.module.card
-        images = read_images(files, card.size, card.bands, card.dtype, card.source_bands)
+        images = read_images(files, card.layout)
         for file, image in zip(files, images, strict=True):
             try:
                 if isinstance(image, RsfastError):

@@ -1,7 +1,7 @@
 """A model as users know it: one network or several, with all that is needed to feed it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from rsfast.data.dataset import Dataset
+from rsfast.data.decoding import lowest_value
+from rsfast.data.layout import Layout, band_key
 from rsfast.data.scaling import Scaling, check_scaling
 from rsfast.models.network import Network
+from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
 Mix = Literal["logits", "probabilities"]
@@ -33,27 +36,53 @@ class Card:
     seen: np.ndarray  # content hashes of the images that it trained and validated on
     tested: np.ndarray  # and of its run's test images
     pixel_metres: float | None = None  # the side of a pixel on the ground, where the training data gave it
+    nodata: float | None = None  # what marked the gaps in its dataset, if that had any
+    # The seen images' hashes as stored, where resizing or a choice of bands made those differ.
+    seen_as_stored: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return *self.size, len(self.bands)
 
+    @property
+    def layout(self) -> Layout:
+        """Gaps look as they did in training, or else black, like the corners of a rotated image."""
+        gap = lowest_value(self.dtype) if self.nodata is None else self.nodata
+        return Layout(self.size, self.bands, self.dtype, self.source_bands or self.bands, gap)
+
     def having_seen(self, *others: "Card") -> "Card":
         cards = self, *others
         seen = np.unique(np.concatenate([card.seen for card in cards]))
+        as_stored = np.unique(np.concatenate([card.seen_as_stored for card in cards]))
         chose_on_test = any(card.protocol == "paper" for card in cards)
-        return replace(self, seen=seen, protocol="paper" if chose_on_test else "honest")
+        return replace(
+            self, seen=seen, seen_as_stored=as_stored, protocol="paper" if chose_on_test else "honest"
+        )
 
-    def held_out(self, data: Dataset) -> np.ndarray:
-        """Which images of `data` the model may be scored on."""
-        if data.content_hash == self.dataset_hash:
-            # A given split may leave images unused, such as kin of the training images. They are no test set.
-            return np.isin(data.hashes, self.tested) & ~np.isin(data.hashes, self.seen)
-        return ~np.isin(data.hashes, self.seen)
+    def has_seen(self, data: Dataset) -> np.ndarray:
+        """Which images of `data` the model trained or validated on."""
+        seen = np.append(self.seen, self.seen_as_stored)
+        return np.isin(data.hashes, seen) | np.isin(data.stored_hashes, seen)
+
+    def held_out(self, data: Dataset, as_own: bool = False) -> np.ndarray:
+        """Which images the model may be scored on. `as_own` takes `data` for its run's, even if changed."""
+        unseen = ~self.has_seen(data)
+        if not as_own and data.content_hash != self.dataset_hash:
+            return unseen
+        # The rest may be kin of the training images: those that a given split left out, or chips cut anew.
+        tested = np.isin(data.hashes, self.tested) & unseen
+        if as_own and not tested.any():
+            raise RsfastError(
+                f"'{data.name}' has changed, and holds none of the run's test images. If its images are "
+                f"truly new to the model, ask for them with --data {data.name}."
+            )
+        if (found := len(np.unique(data.hashes[tested]))) < len(self.tested):
+            note(f"'{data.name}' holds {found:,} of the run's {len(self.tested):,} test images.")
+        return tested
 
     def check_input(self, data: Dataset) -> None:
         """Refuse a dataset whose pixels are not of the kind that the model knows."""
-        if (data.bands, data.dtype) != (self.bands, self.dtype):
+        if data.dtype != self.dtype or list(map(band_key, data.bands)) != list(map(band_key, self.bands)):
             raise RsfastError(
                 f"The model takes {self.dtype} bands {', '.join(self.bands)}, but '{data.name}' has "
                 f"{data.dtype} bands {', '.join(data.bands)}. Convert matching images, choosing with --bands."

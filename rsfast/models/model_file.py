@@ -16,12 +16,13 @@ from rsfast.runtime.tensor_files import TensorFormat
 
 MODEL_NAME = "model.safetensors"
 HASHES = "hashes/"  # starts the names of the tensors that are not weights
+CARD_HASHES = "seen", "tested", "seen_as_stored"
 FORMAT = TensorFormat("model", version=2, if_damaged=f"Give the {MODEL_NAME} of a finished run.")
 
 
 def save_model(model: Classifier, path: Path) -> None:
     card = asdict(model.card)
-    hashes = {name: card.pop(name) for name in ("seen", "tested")}
+    hashes = {name: card.pop(name) for name in CARD_HASHES}
     lineage = asdict(model.lineage) if model.lineage else None
     if lineage:
         hashes |= lineage.pop("hashes")
@@ -45,7 +46,8 @@ def read_model(path: Path) -> Classifier:
     try:
         fields = _with_tuples(description["card"])
         fields["scaling"] = Scaling(**_with_tuples(fields["scaling"]))
-        card = Card(**fields, seen=hashes.pop("seen"), tested=hashes.pop("tested"))
+        fields.update({name: hashes.pop(name) for name in CARD_HASHES if name in hashes})
+        card = Card(**fields)
         architectures = [Architecture(**_with_tuples(each)) for each in description["networks"]]
         with torch.random.fork_rng(devices=[]):
             networks = [Network(each, card.size) for each in architectures]

@@ -86,7 +86,8 @@ class Study:
 
     def card(self) -> Card:
         data, split = self.data, self.split
-        seen = np.unique(data.hashes[np.concatenate([split.train, split.validation])])
+        shown = np.concatenate([split.train, split.validation])
+        seen = np.unique(data.hashes[shown])
         return Card(
             classes=data.classes,
             bands=data.bands,
@@ -100,6 +101,8 @@ class Study:
             seen=seen,
             tested=np.unique(data.hashes[split.test]),
             pixel_metres=data.pixel_metres,
+            nodata=data.nodata,
+            seen_as_stored=np.setdiff1d(data.stored_hashes[shown], seen),
         )
 
     def stages(self, recipe: Recipe) -> list[Stage]:
@@ -134,7 +137,7 @@ class Study:
 
     def check_unseen(self, card: Card, name: str) -> None:
         """Refuse a model that would carry knowledge of the test images into this study."""
-        if leaked := int(np.isin(self.data.hashes[self.split.test], card.seen).sum()):
+        if leaked := int(card.has_seen(self.data)[self.split.test].sum()):
             raise RsfastError(
                 f"{name} has seen {leaked:,} of this run's test images, so the scores would flatter. "
                 "Use the --train-ratio and --split-seed that it was trained with, or another model."

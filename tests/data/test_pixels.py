@@ -7,15 +7,15 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from rsfast.api.data import convert
-from rsfast.data.decoding import RGB, decode
+from rsfast.data.decoding import RGB, Decoded, decode
 from rsfast.data.images import find_images, read_images
-from rsfast.data.layout import resize
+from rsfast.data.layout import Layout, resize
 from rsfast.runtime.errors import RsfastError
 from tests.data.making import assert_holds, class_folders, noise, raster_folders, save_picture, save_raster
 
 
 def read_like(data, path):
-    (image,) = read_images(find_images([path]), data.shape[:2], data.bands, data.dtype, data.source_bands)
+    (image,) = read_images(find_images([path]), data.layout)
     return image
 
 
@@ -211,5 +211,27 @@ def test_named_bands_keep_their_names_beside_an_unnamed_alpha_band(tmp_path):
     pixels = np.dstack([noise(), np.full((8, 8), 255, np.uint8)])
     path = tmp_path / "warped.tif"
     save_raster(path, pixels, ("B02", "B03", "B04", None), driver="GTiff")
-    (image,) = read_images(find_images([path]), (8, 8), ("B04", "B03", "B02"), "uint8")
+    bands = "B04", "B03", "B02"
+    (image,) = read_images(find_images([path]), Layout((8, 8), bands, "uint8", bands))
     assert np.array_equal(image, pixels[..., 2::-1])
+
+
+@pytest.mark.parametrize(
+    ("found", "named", "positions"),
+    [
+        ("red green blue 4", False, [2, 1, 0, 3]),
+        ("nir red green blue", True, [3, 2, 1, 0]),
+        ("1 2 3 4", False, [0, 1, 2, 3]),
+        ("nir red green swir", True, None),
+        ("B4 B3 B2 B8", True, None),
+    ],
+)
+def test_one_band_without_a_name_leaves_the_others_matched_by_theirs(found, named, positions):
+    bands = "blue", "green", "red", "4"
+    layout = Layout((1, 1), bands, "uint16", bands)
+    image = Decoded(np.arange(4, dtype=np.uint16).reshape(1, 1, 4), tuple(found.split()), named)
+    if positions:
+        assert layout.conform(image).ravel().tolist() == positions
+    else:
+        with pytest.raises(RsfastError, match="expected 4 bands"):
+            layout.conform(image)

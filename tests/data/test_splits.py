@@ -15,7 +15,7 @@ class Table(SimpleNamespace):
 
     def __init__(self, labels, hashes=None, groups=None, parts=None):
         self.name, self.default_train_ratio, self.labels = "table", 0.8, np.array(labels)
-        self.hashes = np.arange(len(self)) if hashes is None else np.array(hashes)
+        self.hashes = self.stored_hashes = np.arange(len(self)) if hashes is None else np.array(hashes)
         self.groups, self.parts = (
             np.array([-1] * len(self) if each is None else each) for each in (groups, parts)
         )
@@ -46,6 +46,12 @@ def test_relatives_never_straddle_and_the_test_set_ignores_validation(rows, rati
     for keys in (hashes.tolist(), [group if group >= 0 else None for group in groups]):
         held = [{keys[index] for index in side} - {None} for side in sides(honest)]
         assert sum(map(len, held)) == len(set.union(*held))
+
+
+def test_images_that_conversion_made_identical_are_relatives():
+    data = Table([0, 0, 1, 1])
+    data.stored_hashes = np.array([7, 8, 7, 9])
+    assert families(data).tolist() == [0, 1, 0, 3]
 
 
 def test_shares_hold_in_each_class_and_follow_the_seed():

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -256,6 +257,57 @@ def test_empty_cells_are_skipped_and_written_as_nodata(make_map, model, tmp_path
     assert total(result, "pixels") == has_data.sum()
     assert "(1 here)" in result["warnings"][-1]
     assert (bands_of(make_map(scene, model, min_data=0.5))[0, 0] == NODATA).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mark", "tagged"),
+    [("uint16", 65535, True), ("int16", -9999, True), ("float32", np.nan, True), ("uint16", 65535, False)],
+)
+def test_neither_map_nor_predict_depends_on_how_gaps_are_marked(make_map, tmp_path, dtype, mark, tagged):
+    model = write_model(tmp_path / "counts.safetensors", **COUNTS)
+    counts, shown = picture(SIDE, SIDE).astype(np.uint16) * 10, np.full((SIDE, SIDE), True)
+    shown[::4] = False
+    marking = {"nodata": mark} if tagged else {"mask": shown}
+    scene = write_scene(
+        tmp_path / "gaps.tif", np.where(shown[..., None], counts.astype(dtype), mark), **marking
+    )
+    black = counts * shown[..., None]
+    assert_as_predicted(make_map(scene, model), [(0, 0)], model, [black], tmp_path)
+    marked, plain = rsfast.predict(model, [scene, write_scene(tmp_path / "black.tif", black)], device="cpu")
+    assert marked["confidence"] == pytest.approx(plain["confidence"], abs=1e-5)
+
+
+def test_gaps_look_as_in_training_and_one_saturated_band_is_no_gap(make_map, model, tmp_path):
+    pixels = picture(SIDE, SIDE).clip(max=254)
+    pixels[:8, :, 0] = 255
+    scene = write_scene(tmp_path / "bright.tif", pixels, nodata=255)
+    assert_as_predicted(make_map(scene), [(0, 0)], model, [pixels], tmp_path)
+    pixels[:8] = 0
+    scene, model = (
+        write_scene(scene, pixels, nodata=0),
+        write_model(tmp_path / "white.safetensors", nodata=255),
+    )
+    pixels[:8] = 255
+    assert_as_predicted(make_map(scene, model), [(0, 0)], model, [pixels], tmp_path)
+
+
+def test_predict_gives_no_label_to_a_tile_without_data(model, tmp_path):
+    with pytest.raises(RsfastError, match="holds no data"):
+        rsfast.predict(model, write_scene(tmp_path / "empty.tif", 0 * picture(SIDE, SIDE), nodata=0))
+
+
+@pytest.mark.parametrize("packed", ["tiles/tile.tif", "tiles", "tiles.zip", "tiles.tar"])
+def test_predict_reads_band_names_from_a_sidecar_as_map_does(model, tmp_path, packed):
+    pixels, folder = picture(SIDE, SIDE), tmp_path / "tiles"
+    folder.mkdir()
+    tile = write_scene(folder / "tile.tif", pixels[..., ::-1])
+    band = '<PAMRasterBand band="{}"><Description>{}</Description></PAMRasterBand>'
+    bands = "".join(band.format(*each) for each in enumerate(("blue", "green", "red"), start=1))
+    tile.with_suffix(".tif.aux.xml").write_text(f"<PAMDataset>{bands}</PAMDataset>")
+    for kind in "zip", "tar":
+        shutil.make_archive(folder, kind, folder)
+    found, expected = rsfast.predict(model, [tmp_path / packed, write_scene(tmp_path / "plain.tif", pixels)])
+    assert found["confidence"] == pytest.approx(expected["confidence"], abs=1e-5)
 
 
 def test_a_scene_without_data_gives_an_empty_map(make_map, tmp_path):
@@ -641,6 +693,18 @@ def test_killed_processes_leave_no_map_and_the_next_one_finishes_it(
     for key in "path", "preview":
         assert resumed[key].read_bytes() == unbroken[key].read_bytes()
     assert not list(tmp_path.glob(".*"))
+
+
+def test_an_earlier_map_is_replaced_but_never_a_scene_or_drawn_polygons(make_map, scene, tmp_path):
+    other, drawn = write_scene(tmp_path / "2023.tif", picture(8, 8)), tmp_path / "drawn.geojson"
+    drawn.write_text('{"type": "FeatureCollection", "features": []}')
+    before = other.read_bytes(), drawn.read_bytes()
+    for options in {"out": other}, {"geojson": drawn}:
+        with pytest.raises(RsfastError, match="Choose another"):
+            make_map(scene, **options)
+    assert (other.read_bytes(), drawn.read_bytes()) == before
+    maps = [make_map(scene, stride=stride, geojson=tmp_path / "map.geojson") for stride in (32, 64)]
+    assert [each["stride"] for each in maps] == [[32, 32], [64, 64]]
 
 
 def test_what_a_killed_writer_left_goes_and_other_writers_keep_theirs(make_map, scene, tmp_path):

@@ -1,5 +1,6 @@
 import csv
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from rsfast import RsfastError
 from rsfast.data.generated import write_scenes
 from rsfast.inference import frozen
 from rsfast.inference.predictor import Predictor, UnreadableImagesError
+from rsfast.models.model_file import read_model
 from rsfast.models.network import Network
 from rsfast.runtime.files import read_json
 from tests.small import NET, QUICK
@@ -75,6 +77,45 @@ def test_evaluation_matches_classes_by_name_and_leaves_out_what_was_seen(run, sc
     shutil.copytree(scenes, tmp_path / "fewer", ignore=shutil.ignore_patterns("fields"))
     evaluation = rsfast.evaluate(run.model, rsfast.convert(tmp_path / "fewer", size=24), device="cpu")
     assert evaluation["confusion"] == [[0, 0, 0], *run.metrics["confusion"][1:]]
+
+
+def test_evaluation_knows_a_seen_image_that_comes_with_an_alpha_band(run, scenes, tmp_path):
+    for path in shutil.copytree(scenes, tmp_path / "opaque").rglob("*.png"):
+        Image.open(path).convert("RGBA").save(path)
+    evaluation = rsfast.evaluate(run.model, rsfast.convert(tmp_path / "opaque", size=24), device="cpu")
+    assert evaluation["confusion"] == run.metrics["confusion"]
+
+
+def test_a_dataset_that_was_made_anew_adds_nothing_to_the_runs_test_set(run, scenes, tmp_path):
+    shifted = shutil.copytree(scenes, tmp_path / "shifted")
+    for path in list(shifted.rglob("*.png")):
+        Image.fromarray(np.roll(Image.open(path), 1, axis=0)).save(path.with_stem(f"{path.stem}-shifted"))
+    data = rsfast.convert(shifted, name="scenes", size=24)
+    assert rsfast.evaluate(run.model, device="cpu")["confusion"] == run.metrics["confusion"]
+    assert rsfast.evaluate(run.model, data, device="cpu")["test"]["samples"] == 90 + 18
+
+    rsfast.convert(write_scenes(tmp_path / "other", 3, per_class=2, size=24, seed=1), name="scenes")
+    with pytest.raises(RsfastError, match=r"none of the run's test images.*--data scenes"):
+        rsfast.evaluate(run.model)
+
+
+def test_evaluation_takes_either_spelling_of_a_band(run):
+    card, data = read_model(run.model).card, rsfast.open_dataset()
+    data.bands = "B04", "B03", "B02"
+    replace(card, bands=("B4", "B3", "B2")).check_input(data)
+    with pytest.raises(RsfastError, match="takes uint8 bands B2, B3, B4"):
+        replace(card, bands=("B2", "B3", "B4")).check_input(data)
+
+
+def test_predictions_replace_earlier_ones_but_never_a_table_of_labels(run, scenes, tmp_path):
+    out, labels = tmp_path / "out.csv", "Filename;Class\na.png;lake\n"
+    for folder, lines in (scenes, 91), (scenes / "lake", 31):
+        rsfast.predict(run.model, folder, out=out, device="cpu")
+        assert len(out.read_text().splitlines()) == lines
+    out.write_text(labels)
+    with pytest.raises(RsfastError, match="table of labels"):
+        rsfast.predict(run.model, scenes, out=out, device="cpu")
+    assert out.read_text() == labels
 
 
 @pytest.mark.parametrize(

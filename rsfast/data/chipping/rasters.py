@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 from rasterio import DatasetReader
-from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.enums import ColorInterp
 from rasterio.windows import Window
 
 from rsfast.data.decoding import ALPHA, Decoded
@@ -45,13 +45,6 @@ def has_alpha_band(raster: DatasetReader) -> bool:
     if not not_clear:  # the data may lie between the probes
         opaque, not_clear = _count_opacity(raster, (window for _, window in raster.block_windows(1)))
     return 2 * opaque >= not_clear
-
-
-def has_mask_band(raster: DatasetReader) -> bool:
-    flags = raster.mask_flag_enums[0]
-    if raster.colorinterp[0] == ColorInterp.palette:  # its nodata value is lost among the colours
-        return MaskFlags.all_valid not in flags
-    return MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
 
 
 def band_taken_from_alpha(layout: Layout, image: Decoded) -> str | None:

@@ -14,8 +14,8 @@ import rasterio
 from rasterio import Affine, DatasetReader
 from rasterio.windows import Window
 
-from rsfast.data.chipping.rasters import CACHE_BYTES, check_value_type, has_alpha_band, has_mask_band
-from rsfast.data.decoding import ALPHA, Decoded, read_raster
+from rsfast.data.chipping.rasters import CACHE_BYTES, check_value_type, has_alpha_band
+from rsfast.data.decoding import ALPHA, Decoded, has_mask_band, read_raster
 from rsfast.data.ground import Grid, is_georeferenced, pixel_metres
 from rsfast.data.limits import check_image_size
 from rsfast.data.sources.files import composed
@@ -32,7 +32,7 @@ class Scene(NamedTuple):
     grid: Grid
     side: int  # of a chip, in this scene's pixels
     has_alpha: bool
-    has_mask: bool  # GDAL knows of missing pixels that the values do not show
+    has_mask: bool
 
 
 class SceneReader:

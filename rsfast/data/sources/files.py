@@ -16,12 +16,13 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from rsfast.data.decoding import Decoded, decode
+from rsfast.data.decoding import SIDECAR_SUFFIX, Decoded, decode
 from rsfast.data.limits import check_expansion, check_file_size
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import home
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".jp2", ".bmp", ".webp", ".gif")
+LISTED_SUFFIXES = (*IMAGE_SUFFIXES, SIDECAR_SUFFIX)
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARCHIVE_SUFFIXES = (".zip", ".rar", *TAR_SUFFIXES)
 SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
@@ -43,14 +44,18 @@ Reader = Callable[[], bytes]
 class ImageFile(NamedTuple):
     name: str
     read: Reader
+    read_sidecar: Reader | None = None
 
     @classmethod
     def at(cls, path: Path) -> "ImageFile":
-        return cls(str(path), partial(_read_file, str(path)))
+        sidecar = Path(f"{path}{SIDECAR_SUFFIX}")
+        return cls(
+            str(path), partial(_read_file, str(path)), sidecar.read_bytes if sidecar.is_file() else None
+        )
 
     def decode(self) -> Decoded:
         try:
-            return decode(self.read())
+            return decode(self.read(), self.read_sidecar() if self.read_sidecar else None)
         except READ_ERRORS as error:
             raise RsfastError(f"cannot be read ({getattr(error, 'strerror', None) or error}).") from error
 
@@ -70,9 +75,15 @@ def list_images(source: Path) -> list[ImageFile]:
         raise RsfastError(f"The names in {source} are not UTF-8. Unpack it and give the folder.") from error
     except READ_ERRORS as error:
         raise RsfastError(f"Cannot read {source} ({error}). Check that it is whole, or unpack it.") from error
-    if not found:
+    sidecars = {name: read for name, read in found if name.lower().endswith(SIDECAR_SUFFIX)}
+    files = [
+        ImageFile(composed(name), read, sidecars.get(name + SIDECAR_SUFFIX))
+        for name, read in found
+        if name not in sidecars
+    ]
+    if not files:
         raise RsfastError(f"No images in {source}. Expected files ending in {', '.join(IMAGE_SUFFIXES)}.")
-    return sorted((ImageFile(composed(name), read) for name, read in found), key=lambda file: file.name)
+    return sorted(files, key=lambda file: file.name)
 
 
 def read_text(path: Path) -> str:
@@ -118,7 +129,7 @@ def _walk(folder: str, prefix: str, barred: frozenset[str]) -> Iterator[tuple[st
         if entry.is_dir():
             if os.path.realpath(entry) not in barred:
                 yield from _walk(entry.path, f"{prefix}{entry.name}/", barred)
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+        elif entry.name.lower().endswith(LISTED_SUFFIXES):
             yield prefix + entry.name, partial(_read_file, entry.path)
 
 
@@ -126,7 +137,7 @@ def _image_name(archive: Path, member: str) -> str | None:
     path = PureWindowsPath(member)  # which takes either slash
     if path.anchor or ".." in path.parts:
         raise RsfastError(f"{archive} holds a path that leaves its folder: {member}. Repack it without that.")
-    wanted = member.lower().endswith(IMAGE_SUFFIXES) and not any(map(is_clutter, path.parts))
+    wanted = member.lower().endswith(LISTED_SUFFIXES) and not any(map(is_clutter, path.parts))
     return path.as_posix() if wanted else None
 
 

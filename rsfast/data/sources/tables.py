@@ -3,7 +3,8 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import product
+from contextlib import suppress
+from itertools import islice, product
 from pathlib import Path, PureWindowsPath
 
 from rsfast.data.sources.files import ImageFile, composed, read_text, system_spelling
@@ -45,6 +46,13 @@ def list_table(table: Path) -> Listing:
     if not samples:
         raise RsfastError(f"{table} has a header and no rows. Add a row for each image.")
     return Listing(sorted(samples.values(), key=lambda sample: sample.path))
+
+
+def is_label_table(path: Path) -> bool:
+    """Whether `list_table` would find a header in it."""
+    with suppress(OSError, RsfastError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        return bool(_find_header(path, list(islice(file, MOST_TITLE_LINES))))
+    return False
 
 
 def _rows(table: Path) -> Iterator[tuple[int, dict[str, str]]]:

@@ -67,6 +67,7 @@ def describe(graph: "ModelProto", model: Classifier, precision: str) -> None:
         "dtype": card.dtype,
         "scaling": vars(card.scaling),
         "pixel_metres": card.pixel_metres,
+        "nodata": card.nodata,
         "networks": [network.architecture.name for network in model.networks],
         "precision": precision,
     }

@@ -48,10 +48,10 @@ class Comparison(TypedDict):
 
 
 def to_int8(
-    graph: "ModelProto", card: Card, data: Dataset, max_loss: float
+    graph: "ModelProto", card: Card, data: Dataset, max_loss: float, as_own: bool
 ) -> tuple["ModelProto", Comparison]:
     """Raises if the result loses more overall accuracy than `max_loss`, by more than chance explains."""
-    seen, unseen = _seen_and_unseen(card, data)
+    seen, unseen = _seen_and_unseen(card, data, as_own)
     batch_size = max(1, min(len(unseen) // LEAST_TIMED_CALLS, PIXELS_PER_REQUEST // math.prod(card.size)))
     calibration, trial = np.array_split(pixels_of(data, seen), 2)
     fp32_share, quantised = _choose(graph, calibration, trial)
@@ -79,15 +79,15 @@ def to_int8(
     return quantised, comparison
 
 
-def _seen_and_unseen(card: Card, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    seen = np.isin(data.hashes, card.seen)
+def _seen_and_unseen(card: Card, data: Dataset, as_own: bool) -> tuple[np.ndarray, np.ndarray]:
+    seen = card.has_seen(data)
     if seen.sum() < 2:
         raise RsfastError(
             f"--int8 calibrates on the model's training images, and '{data.name}' lacks them. "
             f"Give --data the dataset that it was trained on, '{card.dataset}'."
         )
     known_class = np.array([name in card.classes for name in data.classes])[data.labels]
-    unseen = card.held_out(data) & known_class
+    unseen = card.held_out(data, as_own) & known_class
     if not unseen.any():
         raise RsfastError(
             f"'{data.name}' has no image of the model's classes that it has not seen, so the accuracy lost "

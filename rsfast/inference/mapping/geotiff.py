@@ -17,6 +17,7 @@ from rsfast.data.ground import Grid
 from rsfast.inference.mapping.cells import Block
 from rsfast.inference.mapping.labelling import Labelled
 from rsfast.inference.mapping.legend import class_colours, printable
+from rsfast.inference.mapping.outputs import JOB_TAG
 from rsfast.inference.mapping.summary import Summary
 
 EXTRA_SAMPLES_TAG, UNSPECIFIED_SAMPLE, TAG_BYTES = 338, 0, 12
@@ -50,7 +51,7 @@ def write_map(
             map_.update_tags(1, **{f"CLASS_{value}": printable(name) for value, name in enumerate(classes)})
             for index, block in enumerate(blocks):
                 map_.write(_bands(load(index), dtype), window=block.in_map)
-            map_.update_tags(RSFAST_JOB=job, RSFAST_SUMMARY=json.dumps(summary))
+            map_.update_tags(**{JOB_TAG: job}, RSFAST_SUMMARY=json.dumps(summary))
         # Nearest, since the mean of two classes is a third, and a confidence has to stay with its class.
         rasterio.shutil.copy(
             plain, path, driver="COG", compress="deflate", overview_resampling="nearest", bigtiff="no"
@@ -71,7 +72,7 @@ def write_map(
 def stored_summary(path: Path, job: str) -> Summary | None:
     """The summary in `path`, if that is the finished map of `job`."""
     with suppress(RasterioError), rasterio.open(path, driver="GTiff") as map_:
-        if map_.tags().get("RSFAST_JOB") == job:
+        if map_.tags().get(JOB_TAG) == job:
             return json.loads(map_.tags()["RSFAST_SUMMARY"])
     return None
 

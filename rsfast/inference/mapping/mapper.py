@@ -13,7 +13,6 @@ import torch
 import xxhash
 
 from rsfast.data.ground import pixel_metres
-from rsfast.data.layout import Layout
 from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring, is_large_job
 from rsfast.inference.mapping.cells import Axis, Block
 from rsfast.inference.mapping.geotiff import stored_summary, write_map
@@ -60,9 +59,8 @@ class Mapper:
     """A trained model, ready for scenes."""
 
     def __init__(self, model: Classifier, runtime: Runtime) -> None:
-        card = model.card
         self._model, self._runtime = model, runtime
-        self._layout = Layout(card.size, card.bands, card.dtype, card.source_bands or card.bands)
+        self._layout = model.card.layout
         self._model_hash = _hash_of(model)
         self._routes: dict[tuple[int, bool], Frozen] = {}
 
@@ -70,6 +68,7 @@ class Mapper:
         """Write whatever `outputs` still lack."""
         files = files_of(path)
         outputs.check_against(files)
+        outputs.check_replaceable()
         with self.open(path) as scene:
             if outputs.geojson and pixel_metres(scene.grid) is None:
                 raise RsfastError(

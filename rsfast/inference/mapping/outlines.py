@@ -16,6 +16,7 @@ from shapely.affinity import translate
 from shapely.geometry import MultiPolygon, Polygon, mapping, shape
 from shapely.geometry.polygon import orient
 
+from rsfast.inference.mapping.outputs import SIGNATURE
 from rsfast.inference.mapping.summary import Summary
 from rsfast.runtime.errors import RsfastError
 
@@ -26,7 +27,7 @@ GLOBE = shapely.box(-180, -90, 180, 90)
 
 def write_outlines(path: Path, map_path: Path, summary: Summary) -> None:
     with path.open("w", encoding="utf-8") as file:
-        file.write('{"type": "FeatureCollection", "features": [')
+        file.write(f'{{"type": "FeatureCollection", "generator": "{SIGNATURE}", "features": [')
         for index, feature in enumerate(_features(map_path, summary)):
             file.write(("," if index else "") + "\n" + json.dumps(feature))
         file.write("\n]}\n")

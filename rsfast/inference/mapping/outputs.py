@@ -1,12 +1,18 @@
-"""The files that `map` writes, and the check that none of them is one that it reads."""
+"""The files that `map` writes, and the check that none of them replaces the user's data."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import rasterio
+from rasterio.errors import RasterioError
+
 from rsfast.runtime.errors import RsfastError
 
-SIGNATURE = "rsfast map"
+# How each output shows that it is ours.
+SIGNATURE, JOB_TAG = "rsfast map", "RSFAST_JOB"
+SIGNED_BYTES = 100  # at the start of a GeoJSON file
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,17 @@ class Outputs:
                     raise RsfastError(
                         f"Writing {output} would overwrite {each}, an input. Choose another name."
                     )
+
+    def check_replaceable(self) -> None:
+        """An earlier map and its polygons may go, but not a scene or labels that were named by mistake."""
+        with suppress(RasterioError), rasterio.open(self.map, driver="GTiff") as raster:
+            if JOB_TAG not in raster.tags():
+                raise RsfastError(f"{self.map} is a raster that rsfast did not write. Choose another --out.")
+        if self.geojson and self.geojson.exists():
+            with self.geojson.open("rb") as file:
+                start = file.read(SIGNED_BYTES)
+            if start and SIGNATURE.encode() not in start:
+                raise RsfastError(f"{self.geojson} is not as rsfast wrote it. Choose another --geojson.")
 
     def check_companions(self) -> None:
         """The user named only the map, so a new one replaces no file beside it that is not ours."""

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,9 +18,8 @@ from rsfast.data.chipping.rasters import (
     band_taken_from_alpha,
     check_value_type,
     has_alpha_band,
-    has_mask_band,
 )
-from rsfast.data.decoding import ALPHA, Decoded, read_raster, storable
+from rsfast.data.decoding import ALPHA, has_mask_band, read_raster, storable
 from rsfast.data.ground import Grid
 from rsfast.data.layout import Layout, valid
 from rsfast.data.parallel import cores
@@ -63,15 +61,15 @@ class Scene:
                 valid(plane, raster.nodatavals[band - 1])
                 for band, plane in zip(self._bands, planes, strict=True)
             ]
+            if self._has_mask:
+                shown = raster.read_masks(self._bands[0], window=window) != 0
+                known = [each & shown for each in known]
             has_data = np.logical_or.reduce(known)
             if self._alpha:
                 has_data &= raster.read(self._alpha, window=window) != 0
-            if self._has_mask:
-                has_data &= raster.read_masks(self._bands[0], window=window) != 0
-            if values.dtype.kind == "f" and np.dtype(self._layout.dtype).kind != "f":  # integers have no NaN
-                values[~np.dstack(known)] = np.iinfo(self._layout.dtype).min
-            chosen = replace(self._layout, size=size, source_bands=self._layout.bands)
-            return Pixels(chosen.conform(Decoded(storable(values), chosen.bands)), has_data)
+            if all(each.all() for each in known):
+                return Pixels(self._layout.cast(storable(values)), has_data)
+            return Pixels(self._layout.filled(storable(values), np.dstack(known)), has_data)
 
     def _refuse_unfit_file(self) -> None:
         raster = self._raster
