@@ -34,6 +34,7 @@ class CombinedDataset(Dataset):
         self.labels, self.groups = np.concatenate(labels), np.concatenate(groups)
         self.hashes = np.array([data.hashes[index] for data, index in places], np.uint64)
         self.stored_hashes = np.array([data.stored_hashes[index] for data, index in places], np.uint64)
+        self.nodata = next((each.nodata for each in datasets if each.nodata is not None), None)
         self.parts = np.full(len(places), -1)
         self.pixel_metres = typical_metres([data.pixel_metres for data, _ in places])
         self.paths = tuple(f"{data.name}:{data.paths[index]}" for data, index in places)

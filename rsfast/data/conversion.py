@@ -113,7 +113,7 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
             writer.encode(pixels, image.jpeg if pixels is image.pixels else None),
             stored_hash if source is pixels else _hash(source),
             stored_hash,
-            image.nodata if _has_nodata(pixels, image.nodata) else None,
+            image.nodata if image.declares_nodata and _has_nodata(pixels, image.nodata) else None,
             image.grid,
         )
 

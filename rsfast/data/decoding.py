@@ -3,7 +3,8 @@
 import io
 import re
 import warnings
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 from uuid import uuid4
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 RGB = ("red", "green", "blue")
 GREY = ("grey",)
 ALPHA = "alpha"
-SIDECAR_SUFFIX = ".aux.xml"
+SIDECAR_SUFFIXES = ".aux.xml", ".msk"
 
 PICTURE_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF")
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
@@ -42,6 +43,9 @@ DAMAGED_JPEG = re.compile("premature end|bad Huffman|instead of RST")  # in libj
 # By EXIF orientation: whether to mirror, then how many quarter turns anticlockwise.
 CORRECTIONS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
+# The files beside an image where GIS tools may keep its band names, nodata value, place and mask, by suffix.
+Sidecars = Sequence[tuple[str, Callable[[], bytes]]]
+
 
 class Decoded(NamedTuple):
     pixels: np.ndarray  # HWC; uint8, uint16, int16 or float32
@@ -51,20 +55,20 @@ class Decoded(NamedTuple):
     jpeg: bytes | None = None  # the file, if any JPEG decoder gives these very pixels from it
     original: np.ndarray | None = None  # what identifies the image, if `pixels` is one form of several
     grid: Grid | None = None  # where the pixels lie, if the file says
+    declares_nodata: bool = True  # and did not leave it to us to choose a value for its mask
 
 
-def decode(content: bytes, sidecar: bytes | None = None) -> Decoded:
-    """`sidecar` is the file's .aux.xml, where GIS tools may keep its band names, nodata value and place."""
+def decode(content: bytes, sidecars: Sidecars = ()) -> Decoded:
     if content.startswith(TIFF_SIGNATURES):
-        image, tags = _decode_raster(content, "GTiff", sidecar), Image.Exif()
+        image, tags = _decode_raster(content, "GTiff", sidecars), Image.Exif()
         tags.load(content)  # GDAL ignores a TIFF's orientation
         return _upright(image, tags.get(ExifTags.Base.Orientation))
     if content.startswith(BIG_TIFF_SIGNATURES):
-        return _decode_raster(content, "GTiff", sidecar)
+        return _decode_raster(content, "GTiff", sidecars)
     if content.startswith(JPEG_2000_SIGNATURE):
-        return _decode_raster(content, "JP2OpenJPEG", sidecar)
+        return _decode_raster(content, "JP2OpenJPEG", sidecars)
     if content.startswith(PNG_SIGNATURE) and content[PNG_BIT_DEPTH] == b"\x10":
-        return _decode_raster(content, "PNG", sidecar)  # Pillow would cut colour to 8 bits
+        return _decode_raster(content, "PNG", sidecars)  # Pillow would cut colour to 8 bits
     return _decode_picture(content)
 
 
@@ -121,18 +125,18 @@ def _decode_jpeg(picture: Image.Image, content: bytes) -> Decoded:
         return Decoded(np.asarray(picture), RGB)
 
 
-def _decode_raster(content: bytes, driver: str, sidecar: bytes | None) -> Decoded:
+def _decode_raster(content: bytes, driver: str, sidecars: Sidecars) -> Decoded:
     import rasterio
 
     # Not `catch_warnings`, which is unsafe among threads.
     warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
     in_memory = partial(rasterio.MemoryFile, dirname=uuid4().hex)
     try:
-        with (
-            in_memory(content, filename="image") as file,
-            in_memory(sidecar, filename=f"image{SIDECAR_SUFFIX}") if sidecar else nullcontext(),
-            file.open(driver=driver) as raster,
-        ):
+        with ExitStack() as files:
+            for suffix, read in sidecars:
+                files.enter_context(in_memory(read(), filename=f"image{suffix}"))
+            file = files.enter_context(in_memory(content, filename="image"))
+            raster = files.enter_context(file.open(driver=driver))
             check_image_size(raster.height, raster.width, raster.count * np.dtype(raster.dtypes[0]).itemsize)
             return read_raster(raster)._replace(grid=Grid.of(raster) if raster.crs else None)
     except (rasterio.errors.RasterioError, TypeError) as error:
@@ -155,7 +159,8 @@ def read_raster(
     image = Decoded(pixels, *_band_names(raster, pixels, has_alpha), nodata=raster.nodata)
     if has_mask_band(raster) and not (shown := raster.read_masks(1, window=window) > 0).all():
         nodata = lowest_value(pixels.dtype) if raster.nodata is None else raster.nodata
-        return image._replace(pixels=hidden(pixels, shown[..., None], nodata), nodata=nodata, original=pixels)
+        masked, declared = hidden(pixels, shown[..., None], nodata), raster.nodata is not None
+        return image._replace(pixels=masked, nodata=nodata, declares_nodata=declared, original=pixels)
     return image
 
 

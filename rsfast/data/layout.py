@@ -9,6 +9,8 @@ from PIL import Image
 from rsfast.data.decoding import ALPHA, GREY, RGB, Decoded, hidden
 from rsfast.runtime.errors import RsfastError
 
+TAGGED_UNASKED = (*RGB, "4")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -63,14 +65,19 @@ class Layout:
         counts = (len(opaque),) if image.named else (len(opaque), len(found))  # a TIFF's alpha is a guess
         source = [band_key(band) for band in self.source_bands]
         names = {band for band in source if not band.isdigit()}
-        if len(source) in counts and (not image.named or names <= set(found)):
+        remedy = "Save it with those bands."
+        doubtful = self.dtype == "uint8" and TAGGED_UNASKED in (image.bands, self.source_bands)
+        if len(source) in counts and (doubtful or not image.named or names <= set(found)):
             by_name = {band: found.index(band) for band in names.intersection(found)}
             others = (position for position in range(len(found)) if position not in by_name.values())
             positions = [by_name[band] if band in by_name else next(others) for band in source]
-            return [positions[self.source_bands.index(band)] for band in self.bands]
-        raise RsfastError(
-            f"expected {_listed(self.source_bands)}, found {_listed(image.bands)}. Save it with those bands."
-        )
+            if not doubtful or positions == sorted(positions):
+                return [positions[self.source_bands.index(band)] for band in self.bands]
+            remedy = (
+                "GDAL tags four 8-bit bands as red, green and blue unasked, so either order may be the true "
+                "one. Give all files one order and the same band descriptions."
+            )
+        raise RsfastError(f"expected {_listed(self.source_bands)}, found {_listed(image.bands)}. {remedy}")
 
     def cast(self, pixels: np.ndarray) -> np.ndarray:
         if pixels.dtype == self.dtype:

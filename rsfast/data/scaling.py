@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rsfast.data.dataset import Dataset
+from rsfast.data.decoding import lowest_value
 from rsfast.data.layout import valid
 from rsfast.runtime.errors import RsfastError
 
@@ -47,7 +48,10 @@ def sample_values(data: Dataset, indices: np.ndarray) -> list[np.ndarray]:
     area = data.shape[0] * data.shape[1]
     spots = random.permutation(area)[: math.ceil(SAMPLED_PIXELS / len(chosen))]
     pixels = np.concatenate([data.store.read(index).reshape(area, -1)[spots] for index in chosen])
-    bands = [band[valid(band, data.nodata)] for band in pixels.T]
+    known = valid(pixels, data.nodata)
+    if data.dtype == "int16":  # what a mask hid; in the other types that value is 0 or NaN, and does no harm
+        known &= pixels != lowest_value(data.dtype)
+    bands = [band[measured] for band, measured in zip(pixels.T, known.T, strict=True)]
     return [band if band.size else np.zeros(1) for band in bands]
 
 

@@ -37,6 +37,7 @@ class Card:
     tested: np.ndarray  # and of its run's test images
     pixel_metres: float | None = None  # the side of a pixel on the ground, where the training data gave it
     nodata: float | None = None  # what marked the gaps in its dataset, if that had any
+    fills_gaps: bool = False  # a file of version 1 does not say how they were marked, so it cannot
     # The seen images' hashes as stored, where resizing or a choice of bands made those differ.
     seen_as_stored: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
@@ -48,7 +49,13 @@ class Card:
     def layout(self) -> Layout:
         """Gaps look as they did in training, or else black, like the corners of a rotated image."""
         gap = lowest_value(self.dtype) if self.nodata is None else self.nodata
-        return Layout(self.size, self.bands, self.dtype, self.source_bands or self.bands, gap)
+        return Layout(
+            self.size,
+            self.bands,
+            self.dtype,
+            self.source_bands or self.bands,
+            gap if self.fills_gaps else None,
+        )
 
     def having_seen(self, *others: "Card") -> "Card":
         cards = self, *others

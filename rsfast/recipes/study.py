@@ -102,6 +102,7 @@ class Study:
             tested=np.unique(data.hashes[split.test]),
             pixel_metres=data.pixel_metres,
             nodata=data.nodata,
+            fills_gaps=True,
             seen_as_stored=np.setdiff1d(data.stored_hashes[shown], seen),
         )
 

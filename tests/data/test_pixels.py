@@ -235,3 +235,11 @@ def test_one_band_without_a_name_leaves_the_others_matched_by_theirs(found, name
     else:
         with pytest.raises(RsfastError, match="expected 4 bands"):
             layout.conform(image)
+
+
+def test_tags_that_gdal_gives_unasked_yield_to_other_names_and_overrule_none():
+    tagged, pixels = ("red", "green", "blue", "4"), np.arange(4, dtype=np.uint8).reshape(1, 1, 4)
+    layout = Layout((1, 1), tagged, "uint8", tagged)
+    assert layout.band_positions(Decoded(pixels, ("B2", "B3", "B4", "B8"), named=True)) == [0, 1, 2, 3]
+    with pytest.raises(RsfastError, match="either order may be the true one"):
+        layout.conform(Decoded(pixels, ("blue", "green", "red", "nir"), named=True))

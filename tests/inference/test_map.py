@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -31,7 +32,8 @@ import rsfast
 from rsfast import RsfastError
 from rsfast.benchmarks.subjects import subject
 from rsfast.cli.main import app
-from rsfast.data.scaling import Scaling
+from rsfast.data.combined import CombinedDataset
+from rsfast.data.scaling import Scaling, fit_scaling
 from rsfast.inference import frozen
 from rsfast.inference.mapping import mapper, outlines
 from rsfast.inference.mapping.cells import Axis, Block
@@ -62,7 +64,9 @@ def write_model(path, count=6, **card):
         logits = model(random_images(model.card, 32))
         head.bias.sub_(logits.mean(0)).div_(logits.std(0))
         head.weight.div_(logits.std(0)[:, None])
-    model.card = replace(model.card, **{"classes": tuple(f"kind {n}" for n in range(count))} | card)
+    model.card = replace(
+        model.card, **{"classes": tuple(f"kind {n}" for n in range(count)), "fills_gaps": True} | card
+    )
     save_model(model, path)
     return path
 
@@ -289,6 +293,37 @@ def test_gaps_look_as_in_training_and_one_saturated_band_is_no_gap(make_map, mod
     )
     pixels[:8] = 255
     assert_as_predicted(make_map(scene, model), [(0, 0)], model, [pixels], tmp_path)
+
+
+def test_a_model_that_does_not_know_its_datasets_gaps_is_shown_the_files_own(make_map, tmp_path):
+    model, pixels = write_model(tmp_path / "old.safetensors", fills_gaps=False), picture(SIDE, SIDE)
+    pixels[:8] = 255
+    scene = write_scene(tmp_path / "white.tif", pixels, nodata=255)
+    assert_as_predicted(make_map(scene, model), [(0, 0)], model, [pixels], tmp_path)
+
+
+def test_predict_reads_a_mask_file_and_passes_over_an_empty_sidecar(model, tmp_path):
+    pixels, shown = picture(SIDE, SIDE), np.tri(SIDE, dtype=bool)
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False):
+        tile = write_scene(tmp_path / "tile.tif", pixels, mask=shown)
+    assert (tmp_path / "tile.tif.msk").exists()
+    (tmp_path / "tile.tif.aux.xml").touch()
+    found, expected = rsfast.predict(
+        model, [tile, write_scene(tmp_path / "black.tif", pixels * shown[..., None])]
+    )
+    assert found["confidence"] == pytest.approx(expected["confidence"], abs=1e-5)
+
+
+def test_a_mask_conflicts_with_no_nodata_value_and_spoils_no_scaling(tmp_path):
+    pixels, shown = picture(SIDE, SIDE).astype(np.int16), np.tri(SIDE, dtype=bool)
+    for name, marking in ("masked", {"mask": shown}), ("tagged", {"nodata": 9999}):
+        (folder := tmp_path / "tiles" / name).mkdir(parents=True)
+        write_scene(folder / "tile.tif", np.where(shown[..., None], pixels, 9999), **marking)
+    data = rsfast.convert(tmp_path / "tiles")
+    scaling = fit_scaling(data, np.arange(2))
+    assert 0 < min(scaling.low) < max(scaling.high) < 256
+    clean = SimpleNamespace(**vars(data) | {"nodata": None, "hashes": data.hashes + 1})
+    assert data.nodata == CombinedDataset([data, clean], ()).nodata == 9999
 
 
 def test_predict_gives_no_label_to_a_tile_without_data(model, tmp_path):

@@ -16,13 +16,13 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from rsfast.data.decoding import SIDECAR_SUFFIX, Decoded, decode
+from rsfast.data.decoding import SIDECAR_SUFFIXES, Decoded, Sidecars, decode
 from rsfast.data.limits import check_expansion, check_file_size
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import home
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".jp2", ".bmp", ".webp", ".gif")
-LISTED_SUFFIXES = (*IMAGE_SUFFIXES, SIDECAR_SUFFIX)
+LISTED_SUFFIXES = (*IMAGE_SUFFIXES, *SIDECAR_SUFFIXES)
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARCHIVE_SUFFIXES = (".zip", ".rar", *TAR_SUFFIXES)
 SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
@@ -44,18 +44,20 @@ Reader = Callable[[], bytes]
 class ImageFile(NamedTuple):
     name: str
     read: Reader
-    read_sidecar: Reader | None = None
+    sidecars: Sidecars = ()
 
     @classmethod
     def at(cls, path: Path) -> "ImageFile":
-        sidecar = Path(f"{path}{SIDECAR_SUFFIX}")
-        return cls(
-            str(path), partial(_read_file, str(path)), sidecar.read_bytes if sidecar.is_file() else None
+        sidecars = _sidecars(
+            str(path), lambda name: partial(_read_file, name) if Path(name).is_file() else None
         )
+        return cls(str(path), partial(_read_file, str(path)), sidecars)
 
     def decode(self) -> Decoded:
         try:
-            return decode(self.read(), self.read_sidecar() if self.read_sidecar else None)
+            if not (content := self.read()):
+                raise RsfastError("the file is empty.")
+            return decode(content, self.sidecars)
         except READ_ERRORS as error:
             raise RsfastError(f"cannot be read ({getattr(error, 'strerror', None) or error}).") from error
 
@@ -75,11 +77,11 @@ def list_images(source: Path) -> list[ImageFile]:
         raise RsfastError(f"The names in {source} are not UTF-8. Unpack it and give the folder.") from error
     except READ_ERRORS as error:
         raise RsfastError(f"Cannot read {source} ({error}). Check that it is whole, or unpack it.") from error
-    sidecars = {name: read for name, read in found if name.lower().endswith(SIDECAR_SUFFIX)}
+    readers = dict(found)
     files = [
-        ImageFile(composed(name), read, sidecars.get(name + SIDECAR_SUFFIX))
+        ImageFile(composed(name), read, _sidecars(name, readers.get))
         for name, read in found
-        if name not in sidecars
+        if name.lower().endswith(IMAGE_SUFFIXES)
     ]
     if not files:
         raise RsfastError(f"No images in {source}. Expected files ending in {', '.join(IMAGE_SUFFIXES)}.")
@@ -111,11 +113,15 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in SYSTEM_FOLDERS
 
 
+def _sidecars(name: str, reader_of: Callable[[str], Reader | None]) -> Sidecars:
+    return tuple((suffix, read) for suffix in SIDECAR_SUFFIXES if (read := reader_of(name + suffix)))
+
+
 def _read_file(path: str) -> bytes:
     size = os.stat(path).st_size  # noqa: PTH116 (a Path costs as much as reading a small file)
     check_file_size(size)
-    if size == 0:  # also keeps a named pipe from blocking for ever
-        raise RsfastError("the file is empty.")
+    if size == 0:  # keeps a named pipe from blocking for ever
+        return b""
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         return file.read(size)
 

@@ -67,7 +67,7 @@ class Scene:
             has_data = np.logical_or.reduce(known)
             if self._alpha:
                 has_data &= raster.read(self._alpha, window=window) != 0
-            if all(each.all() for each in known):
+            if self._layout.gap is None or all(each.all() for each in known):
                 return Pixels(self._layout.cast(storable(values)), has_data)
             return Pixels(self._layout.filled(storable(values), np.dstack(known)), has_data)
 
