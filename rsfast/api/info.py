@@ -5,7 +5,8 @@ from typing import Any
 
 from rsfast.api.data import describe_dataset
 from rsfast.data.dataset import Dataset, list_datasets, open_dataset
-from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.console import note
+from rsfast.runtime.errors import DamagedFileError, RsfastError
 from rsfast.runtime.files import home, read_json
 
 
@@ -23,11 +24,18 @@ def info(subject: Dataset | str | Path | None = None, *, sheet: str | Path | Non
 
         save_contact_sheet(open_dataset(subject), Path(sheet))
     elif subject is None:
-        runs = {
-            str(path.parent): read_json(path)["test"] for path in sorted(home().glob("runs/*/metrics.json"))
-        }
-        return {"kind": "home", "path": str(home()), "datasets": list_datasets(), "runs": runs}
+        return {"kind": "home", "path": str(home()), "datasets": list_datasets(), "runs": _test_scores()}
     return {"kind": "dataset", **describe_dataset(subject)}
+
+
+def _test_scores() -> dict[str, Any]:
+    scores = {}
+    for path in sorted(home().glob("runs/*/metrics.json")):
+        try:
+            scores[str(path.parent)] = read_json(path)["test"]
+        except DamagedFileError as error:
+            note(str(error))
+    return scores
 
 
 def _is_model(subject: Dataset | str | Path | None) -> bool:

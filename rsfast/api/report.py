@@ -1,7 +1,6 @@
 """`report`: one HTML page on runs and experiments."""
 
 from collections.abc import Sequence
-from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +42,9 @@ def report(
                 records.append(record_of(run, stopwatch, detailed=len(records) < DETAILED_RUNS))
             else:
                 experiments.append(_experiment(folder))
-        except (JSONDecodeError, UnicodeDecodeError, FileNotFoundError, KeyError) as error:
+        except (ValueError, FileNotFoundError, KeyError) as error:
             raise RsfastError(
-                f"The records in {folder} are damaged ({type(error).__name__}: {error}). "
+                f"The records in {folder} are damaged ({error.__cause__ or error!r}). "
                 "Restore them, or delete the folder and run its command again."
             ) from error
     figures = write_report(Report(records, experiments, stopwatch.hardware), path)

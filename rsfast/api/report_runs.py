@@ -191,6 +191,12 @@ class _Reader:
             self.missing.append("There is no t-SNE, because too few test images differ in their features.")
         return inspection
 
+    def _first_weights(self) -> str:
+        model = self.settings.get("model", "")
+        if model.startswith("file:"):
+            return "a model file's"
+        return "pretrained" if self.settings["pretrained"] and model != "hscnn" else "random"
+
     def _facts(self) -> dict[str, str]:
         model, card, settings = self.model, self.model.card, self.settings
         machine = read_json(self.run.path / ENVIRONMENT)
@@ -198,11 +204,13 @@ class _Reader:
             network.architecture.name + f" ({weight:.2g})" * (len(model.networks) > 1)
             for network, weight in zip(model.networks, model.weights, strict=True)
         )
+        named = settings.get("recipes", [])
+        trained = settings.get("epochs") or [each["stage"]["epochs"] for each in named]
         recipes = (
-            f"{each['name']}, {each['stage']['epochs']}"
+            f"{each['name']}, {epochs}"
             + f" + {each['closing_epochs']}" * bool(each["closing_epochs"])
             + " epochs"
-            for each in settings.get("recipes", [])
+            for each, epochs in zip(named, trained, strict=True)
         )
         facts = {
             "Model": ", ".join(networks),
@@ -211,7 +219,7 @@ class _Reader:
             + " images",
             "Share trained on": f"{self._share(self.part_sizes['train']):.1%}",
             "Recipe": "; ".join(recipes),
-            "First weights": "pretrained" if settings["pretrained"] else "random",
+            "First weights": self._first_weights(),
             "Seed": str(settings["seed"]),
             "Protocol": card.protocol,
             "Best epoch, kept": str(self.run.metrics.get("best_epoch", "")),

@@ -129,7 +129,7 @@ def _compare(
     trainers["plain"] = partial(plain_steps, study, recipe, teacher=teacher, folder=scratch / "files")
 
     precisions = {
-        "rsfast": precision_for(student, runtime),
+        "rsfast": precision_for(student.networks[0], runtime),
         "tuned": runtime.for_stock_layers(student).precision,
     }
     copies, contenders = {key: copy.deepcopy(student) for key in trainers}, {}

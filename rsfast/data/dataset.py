@@ -97,7 +97,9 @@ def open_dataset(name_or_path: str | Path | Dataset | None = None) -> Dataset:
     try:
         return Dataset(path)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise RsfastError(f"The dataset at {path} is damaged ({error}). Convert its source again.") from error
+        raise RsfastError(
+            f"The dataset at {path} is damaged ({error.__cause__ or error}). Convert its source again."
+        ) from error
 
 
 def source_of(path: Path) -> str:

@@ -45,13 +45,18 @@ class Experiment:
     def columns(self) -> list[Column]:
         """The paper's, narrowed to the user's dataset and ratio; or else one column of the user's own."""
         own, ratio = self.pipeline.columns, self.study_fields.get("train_ratio")
-        if not own[0].data:
+        if all(row.command == "bench" for row in self.rows):
             return own
+        if not own[0].data:
+            name = open_dataset(self.data).name
+            return [replace(each, data=name, train_ratio=ratio or each.train_ratio) for each in own]
         on_data = [each for each in own if self.data is None or each.data == self.data.name]
         if self.data and not on_data:
             return [Column(self.data.name, ratio)]
         at_ratio = [each for each in on_data if ratio in (None, each.train_ratio)]
-        columns = at_ratio or list({each.data: replace(each, train_ratio=ratio) for each in on_data}.values())
+        columns = at_ratio or list(
+            {each.data: replace(each, train_ratio=ratio, title="") for each in on_data}.values()
+        )
         if self.data is None and (missing := sorted({each.data for each in columns} - {*list_datasets()})):
             raise RsfastError(
                 f"{self.pipeline.name} needs {', '.join(missing)}. Run `rsfast convert NAME` for each, "
@@ -138,8 +143,10 @@ class Experiment:
     def notes(self) -> list[str]:
         trains = any(row.command != "bench" for row in self.rows)
         count = len(self.seed_list)
+        scores = {row.score.rpartition(".")[2] for row in self.rows if row.unit == "%"}
+        shares = "Overall accuracy" if scores <= {"oa"} else f"Scores ({', '.join(sorted(scores))})"
         notes = [
-            ("Overall accuracy in per cent; " if trains else "Seconds; ")
+            (f"{shares} in per cent; " if trains else "Seconds; ")
             + (f"mean and sample deviation of {count} runs." if count > 1 else "one run.")
         ]
         if trains and self.study_fields.get("protocol", "paper") == "paper":

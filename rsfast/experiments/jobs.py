@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rsfast.experiments.pipeline import Row
+from rsfast.models.model_file import names_a_file
 from rsfast.recipes import single, slt, two_speed
 from rsfast.recipes.changes import Changes
 from rsfast.recipes.recipe import Recipe
@@ -74,7 +75,11 @@ class Job:
         if row.command in ("train", "member"):
             return [Training(study, self._recipe(), row.model)]
         ensemble = self._ensemble()
-        members = [Training(study, ensemble.recipe.for_teachers(), name) for name in ensemble.members]
+        members = [
+            Training(study, ensemble.recipe.for_teachers(), name)
+            for name in ensemble.members
+            if not names_a_file(name)
+        ]
         if row.command == "teach":
             return members
         return [*members, Training(study, self._recipe(), row.model, ensemble)]

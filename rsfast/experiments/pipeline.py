@@ -18,10 +18,11 @@ class Column:
     data: str = ""  # none for timings
     train_ratio: float | None = None
     set: dict[str, Any] = field(default_factory=dict)
+    title: str = ""
 
     @property
     def name(self) -> str:
-        return (Path(self.data).name or "time") + (
+        return self.title or (Path(self.data).name or "time") + (
             f" {100 * self.train_ratio:g}%" if self.train_ratio else ""
         )
 
@@ -77,6 +78,8 @@ def read_pipeline(name_or_path: str, models: list[str] | None = None) -> Pipelin
             ]
         if not rows or len({row.name for row in rows}) < len(rows):
             raise RsfastError("it needs rows, each with a name of its own.")
+        if len({column.name for column in columns}) < len(columns):
+            raise RsfastError("columns that share their data and ratio each need a `title` of their own.")
         if any(len(row.paper) not in (0, len(columns)) for row in rows):
             raise RsfastError("`paper` needs one figure for each column.")
         return Pipeline(name=path.stem, columns=columns, rows=rows, **content)

@@ -1,5 +1,6 @@
 """One network: a body behind its own resizing and normalisation."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -68,6 +69,18 @@ class Network(nn.Module):
         except _REFUSALS:
             return False
         return True
+
+    def strides_over_one_cell(self, height: int, width: int) -> bool:
+        """Whether such images have shrunk to one row or column before some strided convolution."""
+        sides: list[int] = []
+        with ExitStack() as hooks:
+            for layer in self.modules():
+                if isinstance(layer, nn.Conv2d) and max(layer.stride) > 1:
+                    hooks.enter_context(
+                        layer.register_forward_pre_hook(lambda _, inputs: sides.extend(inputs[0].shape[2:]))
+                    )
+            self.accepts(height, width)
+        return 1 in sides
 
 
 def build_network(

@@ -27,7 +27,9 @@ class Member:
 
     @classmethod
     def of(cls, name: str, run: Run) -> "Member":
-        logits, _ = LOGITS.read(run.path / LOGITS_NAME)
+        if not (path := run.path / LOGITS_NAME).exists():
+            raise RsfastError(f"{path} is gone. {LOGITS.if_damaged}")
+        logits, _ = LOGITS.read(path)
         return cls(name, read_model(run.model), logits, run.metrics["training_seconds"])
 
     def report(self, study: Study) -> dict[str, Any]:

@@ -7,14 +7,14 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from rsfast.inference.metrics import Scores
-from rsfast.models.model_file import MODEL_NAME
+from rsfast.models.model_file import FORMAT, MODEL_NAME
 from rsfast.runtime.console import note
 from rsfast.runtime.device import memory_errors_explained
 from rsfast.runtime.errors import RsfastError
@@ -81,6 +81,7 @@ class Order:
 
     def _finished_or_claimed(self, claim: ExitStack) -> Run | None:
         if run := self.finished():
+            replace(FORMAT, if_damaged=f"Restore it, or delete {run.path} to train it again.").read(run.model)
             return run
         folder, is_new = self.folder, not self.folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
@@ -111,11 +112,13 @@ class Order:
                     f"{folder} holds a run that differs in {', '.join(differing)}. Choose another --out."
                 )
         elif folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
-            raise RsfastError(f"{folder} is neither a run nor an empty folder. Choose another --out.")
+            raise RsfastError(
+                f"{folder} is neither a run nor an empty folder. Move it, or choose another --out."
+            )
 
 
 def holds_finished_run(folder: Path) -> bool:
-    return (folder / METRICS).exists() and (folder / MODEL_NAME).exists()
+    return all((folder / name).exists() for name in (SETTINGS, METRICS, MODEL_NAME))
 
 
 def _clear_if_barren(folder: Path, remove: bool) -> None:

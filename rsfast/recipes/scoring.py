@@ -36,9 +36,15 @@ def validation_points(study: Study, model: Classifier, epochs: int, epoch: int) 
 class BestEpoch:
     """Keeps the weights of the epoch that scores best on the test set, as the FST paper does."""
 
-    def __init__(self, study: Study, model: Classifier, path: Path) -> None:
-        self._study, self._model, self._path = study, model, path
-        self._best_oa = checkpoint.FORMAT.read(path)[1]["oa"] if path.exists() else -1.0
+    def __init__(self, study: Study, model: Classifier, stage_checkpoint: Path) -> None:
+        self._study, self._model, self._path = study, model, stage_checkpoint.with_stem("best")
+        self._best_oa = study.runtime.ranks.once(self._best_so_far, stage_checkpoint)
+
+    def _best_so_far(self, stage_checkpoint: Path) -> float:
+        if self._path.exists():
+            return checkpoint.FORMAT.read(self._path)[1]["oa"]
+        checkpoint.discard_checkpoint(stage_checkpoint)  # the best of its epochs would be unknown
+        return -1.0
 
     def __call__(self, epoch: int) -> dict[str, float]:
         scores = _live_scores(self._study, self._model, "test")

@@ -105,7 +105,7 @@ class _Training:
         checkpoint = self.folder / CHECKPOINTS / f"step-{number}.safetensors"
         best = None
         if number == stages and self.recipe.best_epoch and study.protocol == "paper":
-            best = BestEpoch(study, self.model, checkpoint.with_stem("best"))
+            best = BestEpoch(study, self.model, checkpoint)
         scores = best or partial(validation_points, study, self.model, stage.epochs)
         curve = fit(step, checkpoint, title, partial(self._after_epoch, scores, number))
         if best:

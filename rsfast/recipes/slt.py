@@ -63,8 +63,13 @@ def _last_taught(study: Study, recipe: Recipe, teachers: Sequence[str] | None) -
         wanted["teachers"] = list(map(model_identity, member_names(teachers)))
     if study.pretrained:
         wanted["pretrained"] = True
-    runs = (Run.find(Path(folder)) for folder in (read_json(path) if path.exists() else []))
-    return next((run for run in runs if run and wanted.items() <= run.settings().items()), None)
+    for folder in map(Path, read_json(path) if path.exists() else []):
+        run = Run.find(study.home / "runs" / folder.name) or Run.find(folder)  # the home may have moved
+        if not run:
+            note(f"The teachers that `teach` made in {folder} are gone.")
+        elif wanted.items() <= run.settings().items():
+            return run
+    return None
 
 
 def member_names(teachers: Sequence[str] | None) -> list[str]:
@@ -110,8 +115,10 @@ def _open_teacher(study: Study, path: str) -> Member:
             f"Fit it to this dataset first, with `rsfast train --model {path}`."
         )
     if model.card.scaling != study.scaling:
-        raise RsfastError(
-            f"{path} scales its pixels by other images than this run trains on. Use the split that it was "
-            f"trained with, or fit it to this one first, with `rsfast train --model {path}`."
-        )
+        remedy = "Use the split that it was trained with"
+        if model.lineage:
+            remedy = "A two-speed model scales by its first quarter, and so teaches only on 8-bit data"
+        elif len(model.networks) == 1:
+            remedy += f", or fit it to this one first, with `rsfast train --model {path}`"
+        raise RsfastError(f"{path} scales its pixels by other images than this run trains on. {remedy}.")
     return Member(path, model, held_out_logits(study, model))

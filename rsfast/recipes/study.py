@@ -175,5 +175,6 @@ class Study:
             "seed": self.seed,
             "pretrained": self.pretrained,
             "recipes": [recipe.training_identity() for recipe in recipes],
+            "epochs": [self.stages(recipe)[0].epochs for recipe in recipes],
             "batch_sizes": [self.stages(recipe)[0].batch_size for recipe in recipes],
         }

@@ -12,7 +12,7 @@ from rsfast.data.splits import Split, divide, make_split
 from rsfast.inference.evaluation import frozen_logits
 from rsfast.inference.metrics import score
 from rsfast.models.classifier import Classifier, Lineage
-from rsfast.models.model_file import MODEL_NAME
+from rsfast.models.model_file import MODEL_NAME, names_a_file
 from rsfast.recipes.changes import Changes
 from rsfast.recipes.ensembles import SWEEP, Member, best_alpha, join, mixed_logits, sweep
 from rsfast.recipes.recipe import Recipe
@@ -34,7 +34,10 @@ def recipes(changes: Changes) -> tuple[Recipe, Recipe]:
 
 def two_speed(study: Study, changes: Changes, slow: str, out: Path | None = None) -> Run:
     """The paper's staggered schedule, T1 to T4."""
-    settings = study.identity(*recipes(changes)) | {"slow": model_identity(slow)}
+    settings = study.identity(*recipes(changes)) | {
+        "slow": model_identity(slow),
+        "split_seed": study.split_seed,
+    }
     order = study.order(f"two-speed-{study.data.name}", settings, out)
     return order.fill(partial(_two_speed, study, changes, slow))
 
@@ -68,8 +71,9 @@ def _two_speed(study: Study, changes: Changes, slow: str, folder: Path) -> dict[
     start_model(study, slow_recipe, slow)  # fail now, not after the first stage
     studies = shares(study)
     beside = np.setdiff1d(study.split.test, studies[0].split.test)
+    from_anywhere = str(Path(slow).absolute()) if names_a_file(slow) else slow
     lineage = Lineage(
-        (0, 0), (), slow, asdict(changes), study.pretrained, {"test": study.data.hashes[beside]}
+        (0, 0), (), from_anywhere, asdict(changes), study.pretrained, {"test": study.data.hashes[beside]}
     )
     slow_member, stages = None, []
     for number, share in enumerate(studies, start=1):

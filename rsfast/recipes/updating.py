@@ -38,7 +38,7 @@ def update(new: Study, changes: Changes, model: Path, major: bool, out: Path | N
     study.check_unseen(old.card, str(model))
     settings = study.identity(*recipes(changes)) | {
         "earlier": model_identity(str(model)),
-        "major": major,
+        "major": major and model_identity(old.lineage.slow),
         "changes": asdict(changes),
     }
     order = study.order(f"update-{new.data.name}", settings, out)

@@ -8,6 +8,10 @@ class RsfastError(Exception):
     """A problem that the user can put right. Its message names the cause and the remedy."""
 
 
+class DamagedFileError(RsfastError, ValueError):
+    pass
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra installs it."""
     try:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.errors import DamagedFileError, RsfastError
 
 SCRATCH_SUFFIX = ".scratch"
 
@@ -61,7 +61,12 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise DamagedFileError(
+            f"{path} is damaged. Restore it, or delete it and run the command again."
+        ) from error
 
 
 def as_text_cell(text: str) -> str:

@@ -12,12 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.errors import DamagedFileError, RsfastError
 from rsfast.runtime.files import atomic
-
-
-class DamagedFileError(RsfastError):
-    pass
 
 
 @dataclass(frozen=True)

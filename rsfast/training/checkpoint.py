@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from rsfast.runtime.console import note
-from rsfast.runtime.tensor_files import DamagedFileError, TensorFormat
+from rsfast.runtime.errors import DamagedFileError
+from rsfast.runtime.tensor_files import TensorFormat
 from rsfast.training.step import Step
 
 FORMAT = TensorFormat("checkpoint", version=1, if_damaged="Delete it to train this stage from its start.")
@@ -46,6 +47,11 @@ def restore_checkpoint(path: Path, step: Step) -> Curve:
     }
     step.optimizer.load_state_dict(state)
     return description["curve"]
+
+
+def discard_checkpoint(path: Path) -> None:
+    for each in _previous(path), path:
+        each.unlink(missing_ok=True)
 
 
 def _newest_sound(path: Path) -> Path | None:

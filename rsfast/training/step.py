@@ -40,9 +40,8 @@ class Step:
         self.feed, self.stage, self.teaching = feed, stage, teaching
         pixels = stage.epochs * feed.steps * feed.batch_size * math.prod(network.architecture.size)
         worth_compiling = pixels >= PIXELS_WORTH_COMPILING * runtime.ranks.count
-        self.runtime = replace(
-            runtime, precision=precision_for(network, runtime), compile=runtime.compile and worth_compiling
-        )
+        precision = precision_for(network, runtime, stage.chain.output_size(*network.image_size))
+        self.runtime = replace(runtime, precision=precision, compile=runtime.compile and worth_compiling)
         self._module = self._trainable()
         self.optimizer = self._optimizer()
         self.average: dict[str, Tensor] = {}  # of the weights after each of the last epochs
@@ -137,7 +136,10 @@ class Step:
         return torch.where(present, counts.sum() / (present.sum() * counts), 1.0)
 
 
-def precision_for(network: nn.Module, runtime: Runtime) -> Precision:
+def precision_for(network: Network, runtime: Runtime, size: tuple[int, int] | None = None) -> Precision:
+    """For training on images of `size`, by default whole ones. May leave `network` in eval mode."""
+    if runtime.device.type == "cpu" and network.strides_over_one_cell(*size or network.image_size):
+        return "fp32"  # in bf16, torch 2.14 gives such a convolution's weights a gradient of garbage
     if _has_cpu_kernels(runtime):
         return "bf16" if has_bf16(runtime.device) else "fp32"
     return runtime.for_stock_layers(network).precision

@@ -11,9 +11,9 @@ from torch import Tensor
 from rsfast.inference.frozen import Frozen
 from rsfast.runtime.console import note
 from rsfast.runtime.device import Runtime
-from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.errors import DamagedFileError, RsfastError
 from rsfast.runtime.graphs import Replayed
-from rsfast.runtime.tensor_files import DamagedFileError, TensorFormat
+from rsfast.runtime.tensor_files import TensorFormat
 from rsfast.training.feed import Draw, Feed
 
 FORMAT = TensorFormat("teacher logits", version=1, if_damaged="Delete it.")

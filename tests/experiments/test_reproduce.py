@@ -70,6 +70,15 @@ def test_rows_share_teachers_and_the_plan_comes_first(own, home):
     )
 
 
+def test_a_pipeline_without_columns_takes_the_users_data_and_names_its_score(own):
+    teacher = rsfast.train(model=NET, train_ratio=0.2, **QUICK).model
+    row = {"name": "x", "command": "distill", "model": NET, "teachers": str(teacher), "score": "test.f1"}
+    own.write_text("title = 't'\nseeds = 1\n[[rows]]\n" + "".join(f"{k} = '{v}'\n" for k, v in row.items()))
+    result = rsfast.reproduce(own, train_ratio=0.2, **QUICK)
+    assert (result["rows"][0]["column"], len(result["plan"]["trainings"])) == ("nwpu45 20%", 1)
+    assert result["notes"][0].startswith("Scores (f1)")
+
+
 def test_names_stay_text_in_every_table(own):
     folder = Path(rsfast.reproduce(own, seeds=1, **QUICK)["path"])
     markdown, latex = ((folder / name).read_text() for name in ("table.md", "table.tex"))
@@ -103,6 +112,7 @@ def test_only_the_papers_data_and_budget_compare(own, monkeypatch):
         ('name = "warm"', "nome = 1", "nome"),
         ("[91.5]", "[1, 2]", "one figure for each column"),
         ('"nwpu45"', '"aid30"', "needs aid30"),
+        ("0.5 }", '0.5 }, { data = "nwpu45", train_ratio = 0.5, set = { hue = 0 } }', "need a `title`"),
     ],
 )
 def test_a_faulty_pipeline_says_what_is_wrong(own, old, new, message):

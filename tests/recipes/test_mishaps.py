@@ -9,6 +9,7 @@ import torch
 
 import rsfast
 from rsfast import RsfastError
+from rsfast.recipes.scoring import BestEpoch
 from rsfast.runtime.files import atomic
 from rsfast.training import loop
 from rsfast.training.step import Step
@@ -93,3 +94,22 @@ def test_what_a_killed_writer_left_is_cleared(stop_in_the_last_epoch, finish, tm
     scratch = never_left.__enter__()
     finish(after_epoch=3)
     assert not scratch.parent.exists()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "metrics.json", "settings.json"])
+def test_damage_to_a_finished_run_is_named_and_hides_no_other_run(data, name):
+    harmed, sound = (rsfast.train(model=NET, seed=seed, **QUICK) for seed in (0, 1))
+    (harmed.path / name).write_bytes((harmed.path / name).read_bytes()[:99])
+    with pytest.raises(RsfastError, match=f"{name} is damaged.*delete"):
+        rsfast.train(model=NET, **QUICK)
+    assert str(sound.path) in rsfast.info()["runs"]
+
+
+def test_a_lost_best_epoch_is_found_again(data, tmp_path, monkeypatch):
+    options = QUICK | {"model": NET, "recipe": "fst", "protocol": "paper", "set": {"closing_epochs": 4}}
+    with monkeypatch.context() as patch:
+        patch.setattr(BestEpoch, "restore", out_of_memory)
+        with pytest.raises(RsfastError, match="memory"):
+            rsfast.train(out=tmp_path / "run", **options)
+    (tmp_path / "run" / "checkpoints" / "best.safetensors").unlink()
+    assert same_weights(rsfast.train(out=tmp_path / "run", **options).model, rsfast.train(**options).model)

@@ -95,3 +95,10 @@ def test_a_bad_model_fails_before_anything_trains(data, home, models):
     with pytest.raises(RsfastError, match=r"Unknown model|no model file"):
         rsfast.distill(**models, **QUICK)
     assert not list(home.glob("runs/*"))
+
+
+def test_teachers_are_found_in_a_home_that_has_moved(data, home, tmp_path, monkeypatch):
+    rsfast.teach(teachers=TEACHERS[:2], **QUICK)
+    student = rsfast.distill(student=NET, **QUICK)
+    monkeypatch.setenv("RSFAST_HOME", str(home.rename(tmp_path / "moved")))
+    assert rsfast.distill(student=NET, **QUICK).metrics == student.metrics

@@ -126,3 +126,22 @@ def test_an_update_needs_the_earlier_imagery_and_a_two_speed_model(run, data, mo
     shutil.rmtree(data.path)
     with pytest.raises(RsfastError, match="needs 'scenes'"):
         rsfast.update(run.model, more)
+
+
+def test_the_split_seed_draws_the_quarters_of_a_given_split_too(data, tmp_path):
+    for number, part in enumerate(("train", "val", "test")):
+        (tmp_path / f"{part}.txt").write_text("\n".join(data.paths[number::3]))
+    runs = [rsfast.two_speed(slow=NET, split_lists=tmp_path, split_seed=seed, **QUICK) for seed in (0, 1)]
+    assert runs[0].path != runs[1].path
+
+
+def test_a_major_update_follows_the_file_that_the_slow_member_started_from(data, more, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(rsfast.train(data, model=NET, **QUICK).model, "base.safetensors")
+    run = rsfast.two_speed(data, slow="base.safetensors", **QUICK)
+    monkeypatch.chdir(run.path)
+    first = rsfast.update(run.model, more, major=True, **QUICK)
+    shutil.copy(rsfast.train(data, model=NET, seed=1, **QUICK).model, tmp_path / "base.safetensors")
+    assert not torch.equal(
+        weights(first.model, 1), weights(rsfast.update(run.model, more, major=True, **QUICK).model, 1)
+    )

@@ -264,3 +264,9 @@ def test_bad_input(runs, tmp_path):
     ):
         with pytest.raises(RsfastError, match=message):
             rsfast.report(subject, **options)
+
+
+def test_the_facts_are_those_of_the_run_and_not_of_its_recipe(data):
+    run = rsfast.train(model="hscnn", device="cpu", set={"least_views": 0, "most_views": 1})
+    facts = record_of(run, Stopwatch(choose_runtime("cpu")), detailed=False).facts
+    assert (facts["Recipe"], facts["First weights"]) == ("fast, 7 epochs", "random")

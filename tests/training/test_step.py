@@ -190,3 +190,11 @@ def test_steps_on_a_gpu_never_wait_for_it(data):
         assert len(list(epoch)) == step.feed.steps - 1
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(("size", "precision"), [((32, 32), "bf16"), ((16, 16), "fp32"), ((32, 11), "fp32")])
+def test_a_strided_convolution_over_one_cell_keeps_a_cpu_from_bf16(monkeypatch, size, precision):
+    for module in "rsfast.training.step", "rsfast.runtime.device":
+        monkeypatch.setattr(f"{module}.has_bf16", lambda _: True)
+    network = subject("r18", 32).networks[0]
+    assert step_module.precision_for(network, choose_runtime("cpu"), size) == precision
