@@ -77,9 +77,9 @@ def list_images(source: Path) -> list[ImageFile]:
         raise RsfastError(f"The names in {source} are not UTF-8. Unpack it and give the folder.") from error
     except READ_ERRORS as error:
         raise RsfastError(f"Cannot read {source} ({error}). Check that it is whole, or unpack it.") from error
-    readers = dict(found)
+    readers = {name: read for name, read in found if name.endswith(SIDECAR_SUFFIXES)}
     files = [
-        ImageFile(composed(name), read, _sidecars(name, readers.get))
+        ImageFile(composed(name), read, _sidecars(name, readers.get) if readers else ())
         for name, read in found
         if name.lower().endswith(IMAGE_SUFFIXES)
     ]
