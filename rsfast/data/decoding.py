@@ -134,7 +134,10 @@ def _decode_raster(content: bytes, driver: str, sidecars: Sidecars) -> Decoded:
     try:
         with ExitStack() as files:
             for suffix, read in sidecars:
-                files.enter_context(in_memory(read(), filename=f"image{suffix}"))
+                sidecar = read()
+                # GDAL opens a mask with any driver, and some of those would fetch other files.
+                if suffix != ".msk" or sidecar.startswith(TIFF_SIGNATURES + BIG_TIFF_SIGNATURES):
+                    files.enter_context(in_memory(sidecar, filename=f"image{suffix}"))
             file = files.enter_context(in_memory(content, filename="image"))
             raster = files.enter_context(file.open(driver=driver))
             check_image_size(raster.height, raster.width, raster.count * np.dtype(raster.dtypes[0]).itemsize)
