@@ -42,10 +42,9 @@ def of_chain(runtime: Runtime) -> float:
 def of_cpu_training(runtime: Runtime) -> float:
     """Of a block's gradient, in the precision that training takes here."""
     network = subject(MODEL, SIDE).networks[0]
-    lowest = precision_for(network, runtime)
     block, gradients = network.get_submodule("body.blocks.2.1").train(), []
     inputs, pull = torch.randn(2, IMAGES, 40, 9, 7, generator=torch.Generator().manual_seed(0))
-    for module, precision in (with_cpu_kernels(block), lowest), (block, "fp32"):
+    for module, precision in (with_cpu_kernels(block), precision_for(network, runtime)), (block, "fp32"):
         with replace(runtime, precision=precision).autocast():
             gradients.append(torch.autograd.grad(module(inputs.requires_grad_()), inputs, pull)[0] - pull)
     return relative_error(*gradients)

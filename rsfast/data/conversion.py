@@ -14,7 +14,7 @@ import xxhash
 from rsfast.data.catalogue import USUAL_TRAIN_RATIO, Entry
 from rsfast.data.dataset import FORMAT_VERSION, MANIFEST, SAMPLES, Dataset, fingerprint
 from rsfast.data.ground import Grid, pixel_metres, typical_metres
-from rsfast.data.layout import Layout
+from rsfast.data.layout import Layout, is_nodata
 from rsfast.data.parallel import try_each
 from rsfast.data.publishing import publishing
 from rsfast.data.sources.listing import PARTS, Listing, Sample, name_problems
@@ -109,11 +109,12 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
         image = samples[index].decode()
         pixels = layout.conform(image)
         source, stored_hash = image.pixels if image.original is None else image.original, _hash(pixels)
+        nodata = image.nodata if image.declares_nodata else None
         return Converted(
             writer.encode(pixels, image.jpeg if pixels is image.pixels else None),
             stored_hash if source is pixels else _hash(source),
             stored_hash,
-            image.nodata if image.declares_nodata and _has_nodata(pixels, image.nodata) else None,
+            nodata if nodata is not None and is_nodata(pixels, nodata).any() else None,
             image.grid,
         )
 
@@ -146,11 +147,6 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
     kept = list(compress(samples, usable))
     nodata = _only_nodata(nodata_examples)
     return Stored(kept, source_hashes, stored_hashes, nodata, typical_metres(sizes), sorted(problems))
-
-
-def _has_nodata(pixels: np.ndarray, nodata: float | None) -> bool:
-    with np.errstate(over="ignore"):  # float64's usual nodata value is infinite in float32
-        return nodata is not None and bool((pixels == nodata).any())
 
 
 def _stored_metres(grid: Grid | None, layout: Layout) -> float | None:

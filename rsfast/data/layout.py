@@ -61,23 +61,21 @@ class Layout:
             return [found.index(band) for band in wanted]
         if opaque == list(GREY) and self.source_bands == RGB:
             return [0] * len(wanted)
-        # Names count first, and those that disagree are never overruled. The other bands go by their order.
-        counts = (len(opaque),) if image.named else (len(opaque), len(found))  # a TIFF's alpha is a guess
         source = [band_key(band) for band in self.source_bands]
-        names = {band for band in source if not band.isdigit()}
-        remedy = "Save it with those bands."
+        counts = (len(opaque),) if image.named else (len(opaque), len(found))  # a TIFF's alpha is a guess
         doubtful = self.dtype == "uint8" and TAGGED_UNASKED in (image.bands, self.source_bands)
-        if len(source) in counts and (doubtful or not image.named or names <= set(found)):
-            by_name = {band: found.index(band) for band in names.intersection(found)}
-            others = (position for position in range(len(found)) if position not in by_name.values())
-            positions = [by_name[band] if band in by_name else next(others) for band in source]
-            if not doubtful or positions == sorted(positions):
-                return [positions[self.source_bands.index(band)] for band in self.bands]
-            remedy = (
-                "GDAL tags four 8-bit bands as red, green and blue unasked, so either order may be the true "
-                "one. Give all files one order and the same band descriptions."
+        # Names that disagree are never overruled by position, unless GDAL may have made them up.
+        disagrees = image.named and any(not band.isdigit() and band not in found for band in source)
+        mismatch = f"expected {_listed(self.source_bands)}, found {_listed(image.bands)}."
+        if len(source) not in counts or (disagrees and not doubtful):
+            raise RsfastError(f"{mismatch} Save it with those bands.")
+        positions = _by_name_then_order(source, found)
+        if doubtful and positions != sorted(positions):
+            raise RsfastError(
+                f"{mismatch} GDAL tags four 8-bit bands as red, green and blue unasked, so either order may "
+                "be the true one. Give all files one order and the same band descriptions."
             )
-        raise RsfastError(f"expected {_listed(self.source_bands)}, found {_listed(image.bands)}. {remedy}")
+        return [positions[self.source_bands.index(band)] for band in self.bands]
 
     def cast(self, pixels: np.ndarray) -> np.ndarray:
         if pixels.dtype == self.dtype:
@@ -97,8 +95,12 @@ class Layout:
 def valid(pixels: np.ndarray, nodata: float | None) -> np.ndarray:
     """Which values are measurements: neither nodata, NaN nor infinite."""
     finite = np.isfinite(pixels)
+    return finite if nodata is None else finite & ~is_nodata(pixels, nodata)
+
+
+def is_nodata(pixels: np.ndarray, nodata: float) -> np.ndarray:
     with np.errstate(over="ignore"):  # float64's usual nodata value is infinite in float32
-        return finite if nodata is None else finite & (pixels != nodata)
+        return pixels == nodata
 
 
 def resize(pixels: np.ndarray, size: tuple[int, int], nodata: float | None = None) -> np.ndarray:
@@ -124,6 +126,12 @@ def resize(pixels: np.ndarray, size: tuple[int, int], nodata: float | None = Non
 def band_key(band: str) -> str:
     """One spelling for B4, b4 and B04."""
     return re.sub("^b0", "b", band.casefold())
+
+
+def _by_name_then_order(source: list[str], found: list[str]) -> list[int]:
+    by_name = {band: found.index(band) for band in source if band in found and not band.isdigit()}
+    others = (position for position in range(len(found)) if position not in by_name.values())
+    return [by_name[band] if band in by_name else next(others) for band in source]
 
 
 def _listed(bands: tuple[str, ...]) -> str:

@@ -37,7 +37,7 @@ class Card:
     tested: np.ndarray  # and of its run's test images
     pixel_metres: float | None = None  # the side of a pixel on the ground, where the training data gave it
     nodata: float | None = None  # what marked the gaps in its dataset, if that had any
-    fills_gaps: bool = False  # a file of version 1 does not say how they were marked, so it cannot
+    fills_gaps: bool = True
     # The seen images' hashes as stored, where resizing or a choice of bands made those differ.
     seen_as_stored: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 

@@ -47,6 +47,7 @@ def read_model(path: Path) -> Classifier:
         fields = _with_tuples(description["card"])
         fields["scaling"] = Scaling(**_with_tuples(fields["scaling"]))
         fields.update({name: hashes.pop(name) for name in CARD_HASHES if name in hashes})
+        fields.setdefault("fills_gaps", False)  # version 1 does not say how its dataset marked them
         card = Card(**fields)
         architectures = [Architecture(**_with_tuples(each)) for each in description["networks"]]
         with torch.random.fork_rng(devices=[]):

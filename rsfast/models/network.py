@@ -73,10 +73,11 @@ class Network(nn.Module):
     def strides_over_one_cell(self, height: int, width: int) -> bool:
         """Whether such images have shrunk to one row or column before some strided convolution."""
         sides: list[int] = []
-        with ExitStack() as hooks:
+        with ExitStack() as undo:
             for layer in self.modules():
+                undo.callback(setattr, layer, "training", layer.training)  # `accepts` turns it off
                 if isinstance(layer, nn.Conv2d) and max(layer.stride) > 1:
-                    hooks.enter_context(
+                    undo.enter_context(
                         layer.register_forward_pre_hook(lambda _, inputs: sides.extend(inputs[0].shape[2:]))
                     )
             self.accepts(height, width)

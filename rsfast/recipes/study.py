@@ -102,7 +102,6 @@ class Study:
             tested=np.unique(data.hashes[split.test]),
             pixel_metres=data.pixel_metres,
             nodata=data.nodata,
-            fills_gaps=True,
             seen_as_stored=np.setdiff1d(data.stored_hashes[shown], seen),
         )
 
@@ -171,10 +170,11 @@ class Study:
 
     def identity(self, *recipes: Recipe) -> dict[str, Any]:
         """All that shapes what `recipes` train here, but for the architectures and any teacher."""
+        first_stages = [self.stages(recipe)[0] for recipe in recipes]
         return self.data_identity() | {
             "seed": self.seed,
             "pretrained": self.pretrained,
             "recipes": [recipe.training_identity() for recipe in recipes],
-            "epochs": [self.stages(recipe)[0].epochs for recipe in recipes],
-            "batch_sizes": [self.stages(recipe)[0].batch_size for recipe in recipes],
+            "epochs": [stage.epochs for stage in first_stages],
+            "batch_sizes": [stage.batch_size for stage in first_stages],
         }

@@ -9,7 +9,7 @@ class RsfastError(Exception):
 
 
 class DamagedFileError(RsfastError, ValueError):
-    pass
+    """Also a ValueError, as the JSON error behind it is, for readers that have a remedy of their own."""
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -137,7 +137,7 @@ class Step:
 
 
 def precision_for(network: Network, runtime: Runtime, size: tuple[int, int] | None = None) -> Precision:
-    """For training on images of `size`, by default whole ones. May leave `network` in eval mode."""
+    """For training on images of `size`, by default whole ones."""
     if runtime.device.type == "cpu" and network.strides_over_one_cell(*size or network.image_size):
         return "fp32"  # in bf16, torch 2.14 gives such a convolution's weights a gradient of garbage
     if _has_cpu_kernels(runtime):

@@ -64,9 +64,7 @@ def write_model(path, count=6, **card):
         logits = model(random_images(model.card, 32))
         head.bias.sub_(logits.mean(0)).div_(logits.std(0))
         head.weight.div_(logits.std(0)[:, None])
-    model.card = replace(
-        model.card, **{"classes": tuple(f"kind {n}" for n in range(count)), "fills_gaps": True} | card
-    )
+    model.card = replace(model.card, **{"classes": tuple(f"kind {n}" for n in range(count))} | card)
     save_model(model, path)
     return path
 

@@ -10,7 +10,7 @@ import torch
 import rsfast
 from rsfast import RsfastError
 from rsfast.models import model_file
-from rsfast.models.model_file import read_model
+from rsfast.models.model_file import FORMAT, read_model
 from rsfast.recipes.recipe import SLT
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import choose_runtime
@@ -50,6 +50,7 @@ def test_the_model(files):
     assert has_the_pattern(model.state_dict().values())
     assert (list(model.card.classes), len(model.card.seen)) == (expected["classes"], expected["seen"])
     assert model.lineage.name == "2.0"
+    assert model.card.fills_gaps == ("nodata" in FORMAT.read(files / "model.safetensors")[1]["card"])
     assert rsfast.evaluate(files / "model.safetensors", files / "ffcv-dataset")["test"]["samples"] == 12
 
 
