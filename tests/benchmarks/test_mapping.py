@@ -2,6 +2,8 @@ import sys
 
 import pytest
 
+pytest.importorskip("rasterio")  # a GPU host may lack it
+
 from rsfast.benchmarks import mapping
 from rsfast.benchmarks.measure import ROUNDS
 from rsfast.inference import frozen

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+pytest.importorskip("rasterio")  # a GPU host may lack it
+
 import rasterio
 import typer
 from PIL import Image

@@ -15,6 +15,9 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+
+pytest.importorskip("rasterio")  # a GPU host may lack it
+
 import rasterio
 import shapely
 import torch

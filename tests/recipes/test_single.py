@@ -4,7 +4,6 @@ import shutil
 
 import numpy as np
 import pytest
-import rasterio
 import timm
 import torch
 from filelock import FileLock
@@ -250,8 +249,9 @@ def test_every_loader_trains_the_same_model(data, tmp_path, loader):
     assert native.test == other.test
 
 
-@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+@pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
 def test_multi_band_counts_from_conversion_to_prediction(tmp_path):
+    rasterio = pytest.importorskip("rasterio")
     random = np.random.default_rng(0)
 
     def write(path, pixels):
