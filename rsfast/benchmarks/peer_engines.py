@@ -1,6 +1,5 @@
 """ONNX Runtime and OpenVINO on the stock model, each set up for its best speed on a CPU."""
 
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from rsfast.inference.exporting.sessions import Session
 from rsfast.inference.exporting.tracing import trace
-from rsfast.inference.openvino_engine import PIXELS_PER_REQUEST, core, import_openvino
+from rsfast.inference.openvino_engine import PIXELS_PER_REQUEST, core, import_openvino, openvino_graph
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.device import Precision
 
@@ -51,11 +50,7 @@ def _onnxruntime(model: Classifier, batch: Tensor) -> Forward:
 def _openvino(model: Classifier, batch: Tensor, precision: Precision) -> Forward:
     """The THROUGHPUT hint with a queue of one-image requests, and the LATENCY hint for a lone image."""
     openvino = import_openvino()
-    example = batch[:1].contiguous()
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        traced = torch.jit.trace(model, example, check_trace=False)
-        graph = openvino.convert_model(traced, example_input=example, input=list(example.shape))
-    layouts = openvino.preprocess.PrePostProcessor(graph)
+    layouts = openvino.preprocess.PrePostProcessor(openvino_graph(model, batch[:1].contiguous()))
     layouts.input().tensor().set_layout(openvino.Layout("NHWC"))
     layouts.input().model().set_layout(openvino.Layout("NCHW"))
     graph = layouts.build()

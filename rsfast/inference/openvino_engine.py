@@ -1,7 +1,6 @@
 """Frozen models on a CPU, through OpenVINO."""
 
 import sys
-import warnings
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -22,9 +21,7 @@ class OpenVinoEngine:
         threads = torch.get_num_threads()
         self._chunk = max(1, min(batch_size // threads, PIXELS_PER_REQUEST // (height * width)))
         example_nhwc = example[:1].permute(0, 2, 3, 1).repeat(self._chunk, 1, 1, 1)
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            traced = torch.jit.trace(_ChannelsLastInput(model).eval(), example_nhwc, check_trace=False)
-            graph = openvino.convert_model(traced, example_input=example_nhwc, input=list(example_nhwc.shape))
+        graph = openvino_graph(_ChannelsLastInput(model).eval(), example_nhwc)
         settings = {
             "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision],
             "INFERENCE_NUM_THREADS": threads,
@@ -42,6 +39,13 @@ class OpenVinoEngine:
             self._requests.start_async(chunk.contiguous().numpy(), (logits, index))
         self._requests.wait_all()
         return torch.cat([logits[index] for index in sorted(logits)])[: len(images)]
+
+
+@torch.no_grad()
+def openvino_graph(module: nn.Module, example: Tensor) -> Any:
+    """`module` for `example`'s shape alone. Unless told, OpenVINO leaves every size open."""
+    program = torch.export.export(module, (example,))
+    return import_openvino().convert_model(program, input=list(example.shape))
 
 
 class _ChannelsLastInput(nn.Module):
