@@ -48,3 +48,14 @@ def scenes(tmp_path_factory):
 @pytest.fixture
 def data(scenes):
     return rsfast.convert(scenes)
+
+
+@pytest.fixture
+def card(request):
+    """A simulated GPU. Parametrize it indirectly to give `simulated_card` other arguments."""
+    if torch.cuda.is_available() or torch.backends.mps.is_available():
+        pytest.skip("a real GPU is present")
+    from tests.simulated import simulated_card  # a GPU host's older PyTorch cannot import it
+
+    with simulated_card(**getattr(request, "param", {})) as card:
+        yield card
