@@ -4,12 +4,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from rsfast.runtime.errors import RsfastError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 BYTES_PER_TASK = 4 << 20
 MOST_ITEMS_PER_TASK = 32
@@ -19,7 +15,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def try_each(
+def try_each[Item, Result](
     work: Callable[[Item], Result], items: Sequence[Item], result_bytes: int = BYTES_PER_TASK
 ) -> Iterator[Result | RsfastError]:
     """Yield each item's result or error, in order, with only a few tasks' results in memory."""

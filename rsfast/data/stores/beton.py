@@ -63,7 +63,7 @@ class BetonFile:
         start = int(self.header["table"]) or len(self.content)
         table = self.content[start:]
         allocations = np.frombuffer(table, ALLOCATION, len(table) // ALLOCATION.itemsize)
-        return dict(allocations[["offset", "size"]].tolist())
+        return dict(zip(allocations["offset"].tolist(), allocations["size"].tolist(), strict=True))
 
 
 class BetonStore:
