@@ -1,7 +1,5 @@
 """The `rsfast` program."""
 
-import atexit
-import gc
 import signal
 import sys
 from collections.abc import Iterator
@@ -43,7 +41,6 @@ for command in (
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for ASCII locales
-    atexit.register(gc.freeze)  # spares a last collection of all that PyTorch made
     try:
         with _stoppable():
             app(prog_name="rsfast")

@@ -15,7 +15,9 @@ def test_sizes_are_the_published_ones():
 
 def test_inference_contenders_compute_the_same_logits():
     rows = rsfast.bench("inference", NET, images=4, device="cpu")["rows"]
-    assert {"rsfast", "plain", "tuned fp32"} <= {row["implementation"] for row in rows}
+    engines = {row["implementation"]: row["engine"] for row in rows}
+    assert engines.keys() >= {"rsfast", "plain", "tuned fp32", "onnxruntime fp32", "openvino fp32"}
+    assert {engine for name, engine in engines.items() if name.startswith("rsfast")} == {"openvino"}
     for row in rows:
         assert row["relative_error"] < (1e-4 if row["precision"] == "fp32" else 0.3)
         assert row["table_seconds"] == pytest.approx(25_200 / row["images_per_second"])

@@ -18,7 +18,6 @@ needs_bf16 = pytest.mark.skipif(not has_bf16(torch.device("cpu")), reason="needs
     ],
 )
 def test_peers_give_the_logits_at_their_precision(monkeypatch, precision, names, least_error, most_error):
-    pytest.importorskip("onnxscript")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     model = subject(NET, 48, classes=5)
     batch = random_images(model.card, 7)

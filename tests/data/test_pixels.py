@@ -140,6 +140,20 @@ def test_a_deep_image_is_not_cut_to_fit_8_bit_ones(root):
         convert(root)
 
 
+@pytest.mark.parametrize("exif", [False, True])
+def test_an_ordinary_jpeg_gets_pillows_pixels_from_the_faster_decoder(exif, monkeypatch):
+    pytest.importorskip("simplejpeg")
+    content, tags = io.BytesIO(), Image.Exif()
+    tags[ExifTags.Base.Orientation] = 1
+    Image.fromarray(noise((64, 64, 3))).save(content, "JPEG", exif=tags if exif else b"")
+    expected = np.asarray(Image.open(content))
+    if exif:  # Pillow reads the header, but no pixels
+        monkeypatch.delattr(Image.Image, "__array_interface__")
+    else:
+        monkeypatch.delattr(Image, "open")
+    np.testing.assert_array_equal(decode(content.getvalue()).pixels, expected)
+
+
 def test_a_jpeg_that_lost_its_middle_is_refused():
     pytest.importorskip("simplejpeg")
     content = io.BytesIO()

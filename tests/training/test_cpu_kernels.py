@@ -1,17 +1,29 @@
 import copy
+import sys
+from unittest.mock import Mock
 
 import pytest
 import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from llvmlite.binding import get_host_cpu_features
 from timm.layers import BatchNormAct2d, Conv2dSame
 from timm.models._efficientnet_blocks import DepthwiseSeparableConv, InvertedResidual, SqueezeExcite
 from torch import nn
 
-from rsfast.training.cpu.swap import obstacle, with_cpu_kernels
+import rsfast
+from rsfast.benchmarks.subjects import subject
+from rsfast.training.cpu.batch_norm import BatchNormAct
+from rsfast.training.cpu.depthwise import Depthwise
+from rsfast.training.cpu.swap import _in_fp32, obstacle, with_cpu_kernels
+from rsfast.training.cpu.vectors import LANES
+from tests.small import NET, QUICK
 
-pytestmark = pytest.mark.skipif(obstacle() is not None, reason=str(obstacle()))
+# Not by `obstacle()`: if a release of PyTorch turned the kernels off, their tests would only skip.
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not get_host_cpu_features().get("avx2"), reason="needs Linux and AVX2"
+)
 
 
 def assert_trains_alike(layer, inputs, tolerance=2e-5):
@@ -125,3 +137,27 @@ def test_bf16_strays_from_fp32_no_further_than_stock_bf16_does():
 def test_whole_networks_match_stock(name):
     inputs = random_images(4, 3, 64, 64)
     assert_trains_alike(timm.create_model(name, num_classes=5), inputs, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("name", ["b0", "b1", "mbv2", "r18"])
+def test_every_wide_enough_layer_of_the_usual_models_gets_its_kernel(name):
+    def has_a_kernel(layer):
+        if isinstance(layer, nn.BatchNorm2d):
+            return layer.num_features >= LANES
+        if isinstance(layer, SqueezeExcite):
+            return layer.conv_reduce.in_channels >= LANES
+        return isinstance(layer, nn.Conv2d) and layer.groups >= LANES
+
+    twin = with_cpu_kernels(subject(name, 32, classes=5).networks[0])
+    forwards = [vars(layer).get("forward") for layer in twin.modules() if has_a_kernel(layer)]
+    assert forwards
+    assert all(each and getattr(each, "func", None) is not _in_fp32 for each in forwards)
+
+
+def test_training_takes_the_kernels(data, monkeypatch):
+    assert obstacle() is None
+    for kernel in BatchNormAct, Depthwise:
+        monkeypatch.setattr(kernel, "apply", Mock(wraps=kernel.apply))
+    rsfast.train(model=NET, **QUICK)
+    assert BatchNormAct.apply.called
+    assert Depthwise.apply.called
