@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -6,10 +7,14 @@ import torch
 from hypothesis import settings
 
 import rsfast
+from rsfast.augment import routes
 from rsfast.data.generated import write_scenes
 
 settings.register_profile("rsfast", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("rsfast")
+
+# A GPU host needs no simulation, and may lack what that imports.
+collect_ignore = ["simulated"] if torch.cuda.is_available() or not find_spec("rasterio") else []
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +36,15 @@ def threads_are_left_alone():
     before = torch.get_num_threads()
     yield
     assert torch.get_num_threads() == before
+
+
+@pytest.fixture(autouse=True)
+def fast_routes_work(monkeypatch):
+    """A run goes on without kernels that fail, so nothing else would notice."""
+    failed = set()
+    monkeypatch.setattr(routes, "_failed", failed)
+    yield
+    assert not failed
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from rsfast.api.arguments import Data, model_list
 from rsfast.benchmarks import augment, convert, inference, loader, mapping, training
 from rsfast.benchmarks.measure import Row
 from rsfast.data.dataset import open_dataset
-from rsfast.runtime.device import choose_runtime
+from rsfast.runtime.device import autotune_convolutions, choose_runtime
 from rsfast.runtime.errors import RsfastError
 
 
@@ -24,6 +24,7 @@ def bench(
     names, runtime = model_list(models), choose_runtime(device)
     if data is not None and suite not in ("train", "distill"):
         raise RsfastError("--data goes with `bench train` and `bench distill` only.")
+    autotune_convolutions()  # for every contender alike
     dataset = None if data is None else open_dataset(data)
     suites: dict[str, Callable[[], list[Row]]] = {
         "inference": lambda: inference.run(names, images, runtime, full),

@@ -1,7 +1,5 @@
 """The whole job in a minute or two, with nothing to download."""
 
-from dataclasses import replace
-
 from rsfast.data.conversion import convert_listing
 from rsfast.data.generated import write_scenes
 from rsfast.data.sources.folders import list_folders
@@ -21,7 +19,7 @@ TEACHERS, STUDENT = ("r18", "resnet10t"), "mobilenetv3_small_050"
 def demo(device: str | None = None) -> Run:
     """Convert, teach, distill and predict on generated scenes, all inside `$RSFAST_HOME/demo`."""
     folder = home() / "demo"
-    runtime = replace(choose_runtime(device), compile=False)  # it would take longer than the demo
+    runtime = choose_runtime(device)
     note(
         "These scenes are generated and the networks start from random weights: "
         "the scores say nothing about real imagery."

@@ -10,7 +10,7 @@ from rsfast.models.classifier import Card, Classifier
 from rsfast.models.network import Architecture, Network
 from rsfast.runtime.device import Runtime
 
-BATCH_SIZE = {"cpu": 8, "cuda": 128}
+BATCH_SIZE = {"cpu": 8, "gpu": 128}
 SECONDS_PER_NETWORK = 0.15
 
 
@@ -36,7 +36,7 @@ class Stopwatch:
 
     def _time(self, model: Classifier) -> float:
         runtime = self.runtime
-        batch_size = batch_size_for(model, runtime, BATCH_SIZE[runtime.device.type])
+        batch_size = batch_size_for(model, runtime, BATCH_SIZE[runtime.kind])
         frozen = freeze_for_scoring(model, runtime, batch_size, images=0)  # an engine takes seconds to build
         call = partial(frozen, random_images(model.card, batch_size).to(runtime.device))
         seconds_for(call, WARM_UP_CALLS if runtime.graphs else 1)

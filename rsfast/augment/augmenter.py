@@ -1,21 +1,24 @@
 """From stored pixels to a model's input, by the fastest route that the device has."""
 
-from functools import cache
-from importlib import import_module
-from types import ModuleType
+from dataclasses import replace
+from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rsfast.augment import columns
-from rsfast.augment.chain import Chain
+from rsfast.augment.chain import UNITS, Chain
+from rsfast.augment.parameters import draw
+from rsfast.augment.routes import checked_route, fastest_route, kernels_of
 from rsfast.data.decoding import RGB
+from rsfast.data.layout import Layout
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
-from rsfast.runtime.device import triton_obstacle
 
-# Each module has the reference's `scale` and `augment`. Numba and Triton are slow to import, so they wait.
-ROUTES = {"reference": "reference", "numba": "numba_kernels", "triton": "triton_kernels"}
+TRIAL_IMAGES = 2
+
+_scale_checked: set[object] = set()
 
 
 class Augmenter:
@@ -31,7 +34,7 @@ class Augmenter:
         route: str | None = None,
     ) -> None:
         self.route = route or fastest_route(device)
-        self._kernels = _kernels(self.route)
+        self._kernels = kernels_of(self.route)
         self._shape = tuple(shape)
         self._crop_size = chain.output_size(*shape[:2]) if chain.crop else None
         self._rgb = tuple(bands) == RGB
@@ -52,30 +55,40 @@ class Augmenter:
         return images.permute(0, 3, 1, 2)
 
 
+def checked_augmenter(chain: Chain, layout: Layout, scaling: Scaling, device: torch.device) -> Augmenter:
+    """Tried first on noise in this layout, with every unit that the chain has firing."""
+    by_route = partial(Augmenter, chain, layout.shape, layout.bands, scaling, device)
+    firing = replace(chain, **{unit: 1.0 for unit in UNITS if getattr(chain, unit)})  # type: ignore[arg-type]
+    # Greying hides what was done to the colours, so the second trial goes without.
+    tables = [
+        draw(each, (0,), 1, TRIAL_IMAGES, layout.shape)[0] for each in (firing, replace(firing, grayscale=0))
+    ]
+    noise = np.random.default_rng(0).uniform(scaling.low, scaling.high, (TRIAL_IMAGES, *layout.shape))
+    raw = RawBatch.of(torch.from_numpy(noise.astype(layout.dtype)).to(device))
+
+    def images_by(route: str) -> Tensor:
+        return torch.cat([by_route(route)(raw, torch.from_numpy(table).to(device)) for table in tables])
+
+    return by_route(checked_route(images_by, device))
+
+
 def scaled(raw: RawBatch, scaling: Scaling, route: str | None = None) -> Tensor:
     """What an `Augmenter` gives when no gate fires: the input for evaluation and prediction."""
     device = raw.buffer.device
     low, gain = _low_and_gain(scaling, device)
     if len(low) != raw.shape[2]:
         raise ValueError(f"{scaling} does not fit images of shape {raw.shape}.")
-    return _kernels(route or fastest_route(device)).scale(_dense(raw), low, gain).permute(0, 3, 1, 2)
-
-
-def fastest_route(device: torch.device) -> str:
-    if device.type == "cpu":
-        return "numba"
-    return "triton" if device.type == "cuda" and not triton_obstacle() else "reference"
-
-
-def _kernels(route: str) -> ModuleType:
-    return import_module(f"rsfast.augment.{ROUTES[route]}")
+    if not route and (kind := (raw.shape, raw.buffer.dtype, device)) not in _scale_checked:
+        checked_route(partial(scaled, raw._replace(offsets=raw.offsets[:TRIAL_IMAGES]), scaling), device)
+        _scale_checked.add(kind)
+    return kernels_of(route or fastest_route(device)).scale(_dense(raw), low, gain).permute(0, 3, 1, 2)
 
 
 @cache
 def _low_and_gain(scaling: Scaling, device: torch.device) -> tuple[Tensor, Tensor]:
     """Uploaded once and never freed: a captured graph keeps reading these addresses."""
     low, high = torch.tensor([scaling.low, scaling.high], dtype=torch.float64)
-    return low.to(device, torch.float32), (1 / (high - low)).to(device, torch.float32)
+    return low.float().to(device), (1 / (high - low)).float().to(device)
 
 
 def _dense(raw: RawBatch) -> RawBatch:

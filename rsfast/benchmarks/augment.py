@@ -19,6 +19,7 @@ from rsfast.data.decoding import RGB
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
 from rsfast.runtime.console import note
+from rsfast.runtime.device import kind_of
 from rsfast.runtime.graphs import Replayed
 
 CHAIN = CHAINS["uniform"]
@@ -26,7 +27,7 @@ SIDES = 256, 64
 BATCH = 64
 CLASSES = 45
 STORED_IMAGES = 512  # at 256 px, more than a cache holds
-DEFAULT_IMAGES = {"cpu": 2_560, "cuda": 25_600}
+DEFAULT_IMAGES = {"cpu": 2_560, "gpu": 25_600}
 BATCHES_PER_WORKER = 2  # in each call, so that less of it goes to waiting for the slowest worker
 
 GATES = "uniform, per image"
@@ -43,7 +44,7 @@ def run(images: int | None, device: torch.device, full: bool) -> list[Row]:
 
     rows = []
     for side in SIDES:
-        timed = images or DEFAULT_IMAGES[device.type] * max(SIDES) // side  # or a round is over too soon
+        timed = images or DEFAULT_IMAGES[kind_of(device)] * max(SIDES) // side  # or a round is over too soon
         steps = max(1, round(timed / ROUNDS / BATCH))
         pixels = _scenes(side).to(device)
         with ProcessPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,)) as pool:
@@ -51,7 +52,7 @@ def run(images: int | None, device: torch.device, full: bool) -> list[Row]:
             for name, stack in _WORKER_PEERS.items():
                 if name not in missing:
                     contenders[name] = _in_workers(stack, side, pool, workers)
-            if device.type == "cuda":
+            if device.type != "cpu":
                 if "kornia" not in missing:  # on the device, in place of the workers
                     contenders["kornia"] = _batched(peer_chains.kornia_chain(CHAIN), pixels, GATES)
                 batched_v2 = peer_chains.device_chain(CHAIN)

@@ -5,20 +5,22 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 from torch._inductor import config as inductor_config
 
+from rsfast.benchmarks import peer_tensorrt
 from rsfast.benchmarks.measure import WARM_UP_CALLS, Contender, Row, compare, seconds_for
 from rsfast.benchmarks.peer_engines import engine_peers
 from rsfast.benchmarks.subjects import size_of, subject
-from rsfast.inference.agreement import relative_error
 from rsfast.inference.frozen import batch_size_for, freeze_for_scoring
 from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
+from rsfast.runtime.agreement import relative_error
 from rsfast.runtime.console import note
-from rsfast.runtime.device import DTYPES, Precision, Runtime, has_bf16
+from rsfast.runtime.device import DTYPES, Precision, Runtime, half_precision
 
 SIDE = 256
 TABLE_IMAGES = 25_200
@@ -36,7 +38,7 @@ PAPER_SECONDS = {
     "b0": 12.70,
     "b1": 17.43,
 }
-DEFAULT_IMAGES = {"cpu": 160, "cuda": TABLE_IMAGES}
+DEFAULT_IMAGES = {"cpu": 160, "gpu": TABLE_IMAGES}
 LATENCY_CALLS = 9
 
 Forward = Callable[[Tensor], Tensor]
@@ -44,7 +46,7 @@ Prepare = Callable[[int], Forward]  # for a batch size
 
 
 def run(models: Sequence[str] | None, images: int | None, runtime: Runtime, full: bool) -> list[Row]:
-    images = images or DEFAULT_IMAGES[runtime.device.type]
+    images = images or DEFAULT_IMAGES[runtime.kind]
     if images < TABLE_IMAGES:
         note(f"Times for {TABLE_IMAGES:,} images are scaled up from about {images:,}.")
     rows = []
@@ -78,7 +80,7 @@ def count(models: Sequence[str] | None) -> list[Row]:
 
 
 def _contenders(model: Classifier, runtime: Runtime, images: int, full: bool) -> dict[str, Contender]:
-    device, on_gpu = runtime.device, runtime.device.type == "cuda"
+    device, on_gpu = runtime.device, runtime.kind == "gpu"
     usual = batch_size_for(model, runtime, images)
     # Each side runs at its best of these. A CPU's engines split a batch into requests by themselves.
     # A GPU compiles anew for every size, so other sizes, and with them the latency, wait for `full`.
@@ -92,10 +94,12 @@ def _contenders(model: Classifier, runtime: Runtime, images: int, full: bool) ->
         return _for_any_batch(partial(stock_forward, model, device, precision, layout, compiled))
 
     contenders = {}
-    precisions: list[Precision] = ["fp32", "bf16"] if has_bf16(device) else ["fp32"]
+    precisions: list[Precision] = ["fp32", half] if (half := half_precision(device)) else ["fp32"]
     for precision in precisions:
         ours = partial(freeze_for_scoring, model, runtime, images=math.inf, precision=precision)
-        contenders["rsfast" if precision == "fp32" else "rsfast bf16"] = entry(ours, engine_sizes, precision)
+        contenders["rsfast" if precision == "fp32" else f"rsfast {precision}"] = entry(
+            ours, engine_sizes, precision
+        )
     contenders["plain"] = entry(stock("fp32", torch.contiguous_format), [usual], "fp32")
     for precision in precisions:
         tuned = contenders[f"tuned {precision}"] = entry(
@@ -109,6 +113,10 @@ def _contenders(model: Classifier, runtime: Runtime, images: int, full: bool) ->
             )
         for name, prepare in ({} if on_gpu else engine_peers(model, batch, precision)).items():
             contenders[f"{name} {precision}"] = entry(_for_any_batch(prepare), engine_sizes, precision)
+    if device.type == "cuda" and find_spec("tensorrt"):
+        for precision in peer_tensorrt.PRECISIONS:
+            built = partial(peer_tensorrt.tensorrt_forward, model, precision)
+            contenders[f"tensorrt {precision}"] = entry(built, engine_sizes, precision)
     return contenders
 
 

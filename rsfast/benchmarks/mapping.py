@@ -28,7 +28,7 @@ from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError
 
 CLASSES = 45
-DEFAULT_IMAGES = {"cpu": 576 * ROUNDS, "cuda": 4096 * ROUNDS}
+DEFAULT_IMAGES = {"cpu": 576 * ROUNDS, "gpu": 4096 * ROUNDS}
 DISTINCT_IMAGES = 48
 MEMORY_SIDES = (10_980, 34_722)  # a Sentinel-2 tile, and ten times its area
 TINY_MODEL = "test_efficientnet"  # its activations are small, which leaves the memory that mapping needs
@@ -53,7 +53,7 @@ print(time.perf_counter() - started, kibibytes("VmHWM:") - loaded)
 
 def run(models: Sequence[str] | None, images: int | None, runtime: Runtime, full: bool) -> list[Row]:
     """Each round is a whole job. The engines are prepared in the warm-up, as in `bench inference`."""
-    cells_per_side = math.ceil(math.sqrt((images or DEFAULT_IMAGES[runtime.device.type]) / ROUNDS))
+    cells_per_side = math.ceil(math.sqrt((images or DEFAULT_IMAGES[runtime.kind]) / ROUNDS))
     rows = []
     for name in models or ["b1"]:
         with tempfile.TemporaryDirectory() as scratch:

@@ -70,3 +70,5 @@ def calls_per_round(images: int, images_per_call: int) -> int:
 def _drain_gpu() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    elif torch.backends.mps.is_available():
+        torch.mps.synchronize()

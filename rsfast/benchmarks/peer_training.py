@@ -75,6 +75,7 @@ def _steps(
 ) -> Iterator[Tensor]:
     cutmix = peer_chains.stock_cutmix(recipe.stage.chain, len(model.card.classes))
     finished_ramp = torch.ones((), device=runtime.device)
+    scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
     model.train()
     for images, labels in batches:
         torch.compiler.cudagraph_mark_step_begin()
@@ -87,8 +88,9 @@ def _steps(
         if teacher_logits is not None:
             loss = distillation_loss(loss, logits, teacher_logits, recipe.distillation, finished_ramp)
         optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         yield loss.detach()
 
 

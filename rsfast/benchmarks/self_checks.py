@@ -12,9 +12,9 @@ from rsfast.benchmarks.subjects import subject
 from rsfast.data.decoding import RGB
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import Scaling
-from rsfast.inference.agreement import relative_error, without_tf32
 from rsfast.inference.frozen import freeze_for_scoring
 from rsfast.inference.probes import random_images
+from rsfast.runtime.agreement import fp32_precision, relative_error
 from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.graphs import EAGER_CALLS
@@ -58,7 +58,7 @@ def of_frozen(runtime: Runtime) -> float:
     if runtime.device.type == "cpu" and frozen.engine != "openvino":
         raise RsfastError("OpenVINO did not give PyTorch's logits, so PyTorch runs frozen models.")
     images = random_images(model.card, IMAGES)
-    with without_tf32(runtime.device):
+    with fp32_precision("ieee"):
         for _ in range(EAGER_CALLS + 1):
             frozen(images.flip(0).to(runtime.device))
         return relative_error(frozen(images.to(runtime.device)).cpu(), model(images))

@@ -37,14 +37,14 @@ from rsfast.models.model_file import names_a_file
 from rsfast.models.names import TEACHERS
 from rsfast.recipes.recipe import FAST, HSCNN, SLT, Recipe
 from rsfast.recipes.study import Study
-from rsfast.runtime.device import Precision, Runtime, has_bf16
+from rsfast.runtime.device import Precision, Runtime, half_precision
 from rsfast.runtime.errors import RsfastError
 from rsfast.training.step import Step, Teaching, precision_for
 from rsfast.training.teacher_logits import TeacherLogits
 
-SIDES = {"cpu": (64, 256), "cuda": (256, 64)}  # the second only with --full
+SIDES = {"cpu": (64, 256), "gpu": (256, 64)}  # the second only with --full
 HSCNN_SIDE, CLASSES = 32, 17  # as So2Sat has them
-DEFAULT_STEPS = {"cpu": 20, "cuda": 200}
+DEFAULT_STEPS = {"cpu": 20, "gpu": 200}
 BATCHES_IN_DATA = 32
 MOST_PIXELS_SCORED = 2000 * 64**2
 
@@ -72,12 +72,12 @@ def run(
         recipe, sides = (
             (HSCNN_WITHOUT_END, [HSCNN_SIDE])
             if name == "hscnn"
-            else (SLT_PER_IMAGE, SIDES[runtime.device.type][: 1 + full])
+            else (SLT_PER_IMAGE, SIDES[runtime.kind][: 1 + full])
         )
         for side in [data.shape[0]] if data else sides:
             with tempfile.TemporaryDirectory() as scratch:
                 study = Study(data or generated_dataset(Path(scratch), side, recipe), runtime)
-                steps = DEFAULT_STEPS[runtime.device.type]
+                steps = DEFAULT_STEPS[runtime.kind]
                 rows += _compare(
                     study,
                     recipe,
@@ -106,8 +106,8 @@ def _compare(
     batch_size = min(bounded.batch_size, len(study.split.train))  # 64 large images would fill a CPU's memory
     recipe = replace(recipe, stage=replace(recipe.stage, batch_size=batch_size))
     student, teacher = subject(name, side, classes), subject("teacher", side, classes) if distill else None
-    # A trained teacher must pass a check to run in bf16. For these random ones, both sides assume it.
-    lowest: Precision = "bf16" if has_bf16(runtime.device) else "fp32"
+    # A trained teacher must pass a check to run in 16 bits. For these random ones, both sides assume it.
+    lowest: Precision = half_precision(runtime.device) or "fp32"
     warm_up_calls = WARM_UP_CALLS if runtime.graphs else 1
     ours = partial(our_steps, study, recipe)
     trainers: dict[str, Callable[[Classifier], Iterator[Tensor]]] = {"rsfast": ours}

@@ -11,7 +11,9 @@ from typer import Option
 from rsfast.runtime.errors import RsfastError
 
 DataOption = Annotated[str | None, Option(help="A converted dataset; may be left out if there is only one.")]
-DeviceOption = Annotated[str | None, Option(help="cpu, cuda or cuda:N; by default a GPU if there is one.")]
+DeviceOption = Annotated[
+    str | None, Option(help="cpu, cuda, cuda:N or mps; by default an NVIDIA GPU if there is one.")
+]
 LoaderOption = Annotated[str | None, Option(help="native, ffcv or dali.")]
 TtaFlag = Annotated[bool, Option("--tta", help="Average over flips and quarter turns, for 8 times the work.")]
 PrecisionOption = Annotated[

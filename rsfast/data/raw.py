@@ -29,5 +29,5 @@ class RawBatch(NamedTuple):
         buffer = self.buffer.view(torch.int16) if self.buffer.dtype == torch.uint16 else self.buffer
         windows = buffer.unfold(0, height * width * bands, 1)
         # On a CPU index_select copies whole images, ten times faster than indexing value by value.
-        chosen = windows[self.offsets] if buffer.is_cuda else windows.index_select(0, self.offsets)
+        chosen = windows.index_select(0, self.offsets) if buffer.is_cpu else windows[self.offsets]
         return chosen.view(self.buffer.dtype).view(-1, height, width, bands)

@@ -60,7 +60,7 @@ def _seconds(training: Training) -> float:
 def seconds_per_image(name: str, side: int, runtime: Runtime) -> float:
     """Of an eager forward pass on this device, which takes a moment to measure where compiling would not."""
     model = subject(name, side)
-    count = max(1, min(MOST_TIMED_IMAGES, PIXELS_PER_BATCH[runtime.device.type] // 4 // side**2))
+    count = max(1, min(MOST_TIMED_IMAGES, PIXELS_PER_BATCH[runtime.kind] // 4 // side**2))
     forward = stock_forward(model, runtime.device, runtime.precision, torch.channels_last)
     call = partial(forward, random_images(model.card, count).to(runtime.device))
     return min(seconds_for(call) for _ in range(2)) / count

@@ -15,7 +15,7 @@ from rsfast.data.order import evaluation_order
 from rsfast.data.scaling import Scaling
 from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring
 from rsfast.inference.metrics import Evaluation, score
-from rsfast.inference.precision import in_two_passes, worth_a_trial
+from rsfast.inference.precision import in_two_passes, precision_to_try
 from rsfast.inference.turns import VIEWS, with_turns
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note, progress
@@ -42,7 +42,8 @@ def frozen_logits(
     def logits_in(precision: Precision, chosen: np.ndarray) -> Tensor:
         return _logits(frozen(precision), model, loader, chosen, batch_size, runtime)
 
-    return in_two_passes(logits_in, indices) if worth_a_trial(runtime, images) else logits_in("fp32", indices)
+    half = precision_to_try(runtime, images)
+    return in_two_passes(logits_in, half, indices) if half else logits_in("fp32", indices)
 
 
 def live_logits(model: Classifier, loader: Loader, indices: np.ndarray, runtime: Runtime) -> Tensor:

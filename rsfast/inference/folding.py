@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from rsfast.inference.agreement import same_logits, without_tf32
+from rsfast.runtime.agreement import fp32_precision, same_logits
 
 
 @torch.no_grad()
@@ -32,7 +32,7 @@ def fold_batch_norms(model: nn.Module, example: Tensor) -> nn.Module:
         # timm's BatchNormAct2d also applies the activation, which has to stay.
         folded.set_submodule(norm_name, getattr(norm, "act", nn.Identity()))
     # Hooks cannot see a second reader of a convolution's output, or weights that are transformed on use.
-    with without_tf32(example.device):
+    with fp32_precision("ieee"):
         return folded if same_logits(folded(example), stock(example)) else stock
 
 

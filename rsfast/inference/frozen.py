@@ -8,18 +8,19 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from rsfast.inference.agreement import same_logits
 from rsfast.inference.folding import fold_batch_norms
 from rsfast.inference.openvino_engine import OpenVinoEngine
 from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
+from rsfast.runtime.agreement import same_logits
 from rsfast.runtime.console import note
-from rsfast.runtime.device import DTYPES, Precision, Runtime, memory_errors_explained
+from rsfast.runtime.device import DTYPES, Precision, Runtime
 from rsfast.runtime.graphs import Replayed, free_unused_graphs
+from rsfast.runtime.memory import frozen_pixels, memory_errors_explained
 
-# Less work does not repay preparing an engine. The GPU's bound is an estimate, not a measurement.
-PIXELS_WORTH_AN_ENGINE = {"cpu": 200 * 256**2, "cuda": 200_000 * 256**2}
-PIXELS_PER_BATCH = {"cpu": 16 * 256**2, "cuda": 128 * 256**2}
+# Less work does not repay preparing an engine. A GPU's preparing has a budget as well.
+PIXELS_WORTH_AN_ENGINE = {"cpu": 200 * 256**2, "gpu": 20_000 * 256**2}
+PIXELS_PER_BATCH = {"cpu": 16 * 256**2, "gpu": 128 * 256**2}
 MOST_IMAGES_PER_BATCH = 2**14  # the chain's kernels put images on a CUDA grid axis, which ends at 65,535
 
 BatchShape = tuple[int, int, int]  # images, height, width
@@ -62,14 +63,13 @@ def freeze(
 
     dtype = DTYPES[precision]
     folded.to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    chunk = _fitting(model, runtime, shape[0])  # a teacher's batch is as large as its student's
+    forward, name = lambda images: folded(images.to(dtype)), "pytorch"
     if worth_an_engine and runtime.compile:
         from rsfast.inference.fused import fastest_on_gpu  # it needs Triton
 
-        forward, name, _ = fastest_on_gpu(
-            folded, random_images(model.card, shape[0], shape[1:]), may_compile=True
-        )
-        return Frozen(forward, name, precision)
-    return Frozen(lambda images: folded(images.to(dtype)), "pytorch", precision)
+        forward, name, _ = fastest_on_gpu(folded, random_images(model.card, chunk, shape[1:]), images / chunk)
+    return Frozen(forward if chunk == shape[0] else _in_chunks(forward, chunk), name, precision)
 
 
 def freeze_for_scoring(
@@ -79,17 +79,29 @@ def freeze_for_scoring(
     frozen = freeze(model, runtime, (batch_size, *model.card.size), images, precision)
     if not runtime.graphs:
         return frozen
-    graph = Replayed(frozen.forward)
+    graph = Replayed(frozen.forward, "The model")
     # A fresh view each time, so that the graph never adopts a caller's tensor as its own input.
     return Frozen(lambda batch: graph(batch.detach()).clone(), f"{frozen.engine}+graph", precision)
 
 
 def is_large_job(model: Classifier, runtime: Runtime, images: float) -> bool:
-    return images * _pixels(model) >= PIXELS_WORTH_AN_ENGINE[runtime.device.type]
+    return images * _pixels(model) >= PIXELS_WORTH_AN_ENGINE[runtime.kind]
 
 
 def batch_size_for(model: Classifier, runtime: Runtime, images: int) -> int:
-    return max(1, min(images, MOST_IMAGES_PER_BATCH, PIXELS_PER_BATCH[runtime.device.type] // _pixels(model)))
+    usual = PIXELS_PER_BATCH[runtime.kind] // _pixels(model)
+    return _fitting(model, runtime, max(1, min(images, MOST_IMAGES_PER_BATCH, usual)))
+
+
+def _fitting(model: Classifier, runtime: Runtime, images: int) -> int:
+    """As many of `images` as the device has room for at once."""
+    if math.isinf(runtime.memory):
+        return images
+    return max(1, min(images, frozen_pixels(runtime.memory) // _pixels(model)))
+
+
+def _in_chunks(forward: Callable[[Tensor], Tensor], size: int) -> Callable[[Tensor], Tensor]:
+    return lambda images: torch.cat([forward(chunk) for chunk in images.split(size)])
 
 
 def _pixels(model: Classifier) -> int:

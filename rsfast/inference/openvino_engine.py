@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rsfast.runtime.agreement import exportable
 from rsfast.runtime.device import Precision
 
 # Each core works on its own few images, so that activations stay in its cache.
@@ -44,7 +45,8 @@ class OpenVinoEngine:
 @torch.no_grad()
 def openvino_graph(module: nn.Module, example: Tensor) -> Any:
     """`module` for `example`'s shape alone. Unless told, OpenVINO leaves every size open."""
-    program = torch.export.export(module, (example,))
+    with exportable():
+        program = torch.export.export(module, (example,))
     return import_openvino().convert_model(program, input=list(example.shape))
 
 

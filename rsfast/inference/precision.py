@@ -1,48 +1,49 @@
-"""bf16 for frozen models, only where real images show that it gives fp32's labels."""
+"""Half precision for frozen models, only where real images show that it gives fp32's labels."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rsfast.inference.frozen import Frozen
-from rsfast.runtime.device import Precision, Runtime, has_bf16
+from rsfast.runtime.device import Precision, Runtime, half_precision
 
 LEAST_AGREEMENT = 0.995
 LEAST_CLEAR_SHARE = 0.75  # with more close calls than that, two passes take longer than one in fp32
 TRIAL_IMAGES = 512
 TRIALS_IN_A_JOB = 8  # a shorter job does not repay its trial
 
-_Images = TypeVar("_Images", np.ndarray, list)
+
+def precision_to_try(runtime: Runtime, images: float) -> Precision | None:
+    return half_precision(runtime.device) if images >= TRIALS_IN_A_JOB * TRIAL_IMAGES else None
 
 
-def worth_a_trial(runtime: Runtime, images: float) -> bool:
-    return has_bf16(runtime.device) and images >= TRIALS_IN_A_JOB * TRIAL_IMAGES
-
-
-def trial_sample(images: _Images) -> _Images:
+def trial_sample[Images: (np.ndarray, list)](images: Images) -> Images:
     """From all over, since images come sorted by class."""
     return images[:: max(1, len(images) // TRIAL_IMAGES)]
 
 
-def lowest_that_agrees(freeze_in: Callable[[Precision], Frozen], samples: Iterable[Tensor]) -> Frozen:
-    """The model in bf16 if it passes a trial on `samples`, which are real batches, and else in fp32."""
-    quick, exact = freeze_in("bf16"), freeze_in("fp32")
+def lowest_that_agrees(
+    freeze_in: Callable[[Precision], Frozen], half: Precision, samples: Iterable[Tensor]
+) -> Frozen:
+    """The model in `half` if it passes a trial on `samples`, which are real batches, and else in fp32."""
+    quick, exact = freeze_in(half), freeze_in("fp32")
     pairs = [(quick(batch), exact(batch)) for batch in samples]
     return quick if pairs and _agree(*map(torch.cat, zip(*pairs, strict=True))) else exact
 
 
-def in_two_passes(logits_in: Callable[[Precision, np.ndarray], Tensor], indices: np.ndarray) -> Tensor:
-    """Logits from bf16 for the clear cases, if those pass a trial, and from fp32 for the close calls."""
-    quick, exact = (logits_in(precision, trial_sample(indices)) for precision in ("bf16", "fp32"))
+def in_two_passes(
+    logits_in: Callable[[Precision, np.ndarray], Tensor], half: Precision, indices: np.ndarray
+) -> Tensor:
+    """Logits from `half` for the clear cases, if those pass a trial, and from fp32 for the close calls."""
+    quick, exact = (logits_in(precision, trial_sample(indices)) for precision in (half, "fp32"))
     errors = (quick - exact).gather(1, exact.topk(2).indices).diff().abs()
     least_lead = errors.quantile(LEAST_AGREEMENT)
     clear = _lead(quick) > least_lead
     if clear.float().mean() < LEAST_CLEAR_SHARE or not _agree(quick[clear], exact[clear]):
         return logits_in("fp32", indices)
-    logits = logits_in("bf16", indices)
+    logits = logits_in(half, indices)
     close = ~(_lead(logits) > least_lead)  # NaN too
     if close.any():
         logits[close] = logits_in("fp32", indices[close.numpy()])

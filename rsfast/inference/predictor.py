@@ -17,11 +17,11 @@ from rsfast.data.images import ImageFile, find_images, read_images
 from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import check_scaling
 from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring, is_large_job
-from rsfast.inference.precision import lowest_that_agrees, trial_sample, worth_a_trial
+from rsfast.inference.precision import lowest_that_agrees, precision_to_try, trial_sample
 from rsfast.inference.turns import VIEWS, with_turns
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note, progress
-from rsfast.runtime.device import DTYPES, Precision, Runtime
+from rsfast.runtime.device import Precision, Runtime
 from rsfast.runtime.errors import RsfastError
 
 StrPath = str | os.PathLike[str]
@@ -74,8 +74,8 @@ class Predictor:
         """Each image's prediction as soon as it is made, or else the error that names the file."""
         if top < 1:
             raise RsfastError(f"--top must be 1 or more, not {top}.")
-        if precision not in DTYPES:
-            raise RsfastError(f"Unknown precision '{precision}'. Choose {' or '.join(DTYPES)}.")
+        if precision not in ("fp32", "bf16"):
+            raise RsfastError(f"Unknown precision '{precision}'. Choose fp32 or bf16.")
         files = find_images(list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths)))
         return self._stream(files, top, tta, precision)
 
@@ -84,7 +84,8 @@ class Predictor:
     ) -> Iterator[Prediction | RsfastError]:
         work = len(files) * (VIEWS if tta else 1)
         large = is_large_job(self.module, self._runtime, work)
-        frozen = self._route(files, work, large, precision if worth_a_trial(self._runtime, work) else "fp32")
+        half = None if precision == "fp32" else precision_to_try(self._runtime, work)
+        frozen = self._route(files, work, large, half or "fp32")
         forward = with_turns(frozen) if tta else frozen
         with progress("Predicting", len(files)) as advance:
             for each in self._batches(files, large):
@@ -105,9 +106,9 @@ class Predictor:
             else:
                 sample = self._batches(trial_sample(files), large)
                 frozen = lowest_that_agrees(
-                    freeze_in, (each.images for each in sample if isinstance(each, _Batch))
+                    freeze_in, lowest, (each.images for each in sample if isinstance(each, _Batch))
                 )
-                note(f"After a trial of bf16 against fp32, this model runs in {frozen.precision}.")
+                note(f"After a trial of {lowest} against fp32, this model runs in {frozen.precision}.")
             self._frozen[large, lowest] = frozen
         return self._frozen[large, lowest]
 

@@ -16,9 +16,9 @@ from filelock import FileLock, Timeout
 from rsfast.inference.metrics import Scores
 from rsfast.models.model_file import FORMAT, MODEL_NAME
 from rsfast.runtime.console import note
-from rsfast.runtime.device import memory_errors_explained
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import atomic, read_json, remove_scratch, write_json
+from rsfast.runtime.memory import memory_errors_explained
 from rsfast.runtime.ranks import Ranks
 from rsfast.training.checkpoint import Curve
 

@@ -101,7 +101,7 @@ class _Training:
         feed = study.feed(stage, number - 1)
         teaching = Teaching(teacher.logits(stage, feed), self.recipe.distillation) if teacher else None
         step = Step(self.model.networks[0], feed, stage, study.runtime, teaching)
-        study.record(self.folder, step.runtime)
+        study.record(self.folder, step)
         checkpoint = self.folder / CHECKPOINTS / f"step-{number}.safetensors"
         best = None
         if number == stages and self.recipe.best_epoch and study.protocol == "paper":

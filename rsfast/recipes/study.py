@@ -22,6 +22,7 @@ from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError, require
 from rsfast.training.feed import Feed
 from rsfast.training.settings import Stage
+from rsfast.training.step import Step
 
 VALIDATION_SHARE = {"honest": 0.1, "paper": 0.0}
 
@@ -143,11 +144,13 @@ class Study:
                 "Use the --train-ratio and --split-seed that it was trained with, or another model."
             )
 
-    def record(self, folder: Path, runtime: Runtime | None = None) -> None:
+    def record(self, folder: Path, step: Step | None = None) -> None:
         """Write the split, as source paths, and what the run ran on."""
         paths = self.data.paths
         split = {name: [paths[i] for i in part] for name, part in vars(self.split).items()}
-        environment = (runtime or self.runtime).describe() | {"loader": self.loader_kind}
+        environment = self.runtime.describe() | {"loader": self.loader_kind}
+        if step:
+            environment |= step.runtime.describe() | {"batch_parts": step.parts}
         self.runtime.ranks.once(files.write_json, folder / SPLIT, split)
         self.runtime.ranks.once(files.write_json, folder / ENVIRONMENT, environment)
 

@@ -23,12 +23,13 @@ from rsfast.reporting.naming import network_name
 from rsfast.reporting.pictures import picture_of, shown_band_names
 from rsfast.reporting.records import Embedding, Gallery, Inspection, Tile
 from rsfast.reporting.saliency import method_for, saliency, stretched
+from rsfast.runtime.device import kind_of
 
 EXPLAINED_IMAGES, SHOWN_MISTAKES = 8, 16
 TILE = 192  # pixels
 BATCH_SIZE = 16
 # A sample is as large as this much arithmetic allows, within the two bounds.
-SAMPLE_FLOPS = {"cpu": 5e11, "cuda": 1e14}
+SAMPLE_FLOPS = {"cpu": 5e11, "gpu": 1e14}
 LEAST_SAMPLE, MOST_SAMPLE = 180, 900
 LEAST_EMBEDDED, MOST_EMBEDDED_CLASSES = 8, 60
 
@@ -65,7 +66,7 @@ class HeldOut:
     def sample_size(self, model: nn.Module) -> int:
         with FlopCounterMode(display=False) as counter:
             model(self.images(np.array([0])))
-        affordable = SAMPLE_FLOPS[self.device.type] / max(1, counter.get_total_flops())
+        affordable = SAMPLE_FLOPS[kind_of(self.device)] / max(1, counter.get_total_flops())
         return int(np.clip(affordable, LEAST_SAMPLE, MOST_SAMPLE))
 
     def file_name(self, place: int) -> str:

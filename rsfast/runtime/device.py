@@ -1,13 +1,12 @@
 """The device and the speed choices that go with it, decided once and recorded in every result."""
 
 import ctypes
+import math
 import os
 import platform
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
@@ -17,12 +16,15 @@ from typing import Any, Literal
 import torch
 
 from rsfast.runtime.console import note
-from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.discovery import find_device
+from rsfast.runtime.errors import one_line
 from rsfast.runtime.files import cache_folder
+from rsfast.runtime.memory import free_bytes
 from rsfast.runtime.ranks import Ranks
 
-Precision = Literal["fp32", "bf16"]
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+Precision = Literal["fp32", "bf16", "fp16"]
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+FIRST_WITH_FAST_FP16, FIRST_WITH_FUSED_KERNELS = (7, 0), (8, 0)  # compute capabilities
 
 _RECORDED_PACKAGES = (
     "rsfast",
@@ -45,6 +47,11 @@ class Runtime:
     compile: bool = False
     graphs: bool = False
     ranks: Ranks = Ranks()  # noqa: RUF009  # frozen
+    memory: float = field(default=math.inf, compare=False)  # bytes that were free on the GPU at the start
+
+    @property
+    def kind(self) -> Literal["cpu", "gpu"]:
+        return kind_of(self.device)
 
     def for_stock_layers(self, network: torch.nn.Module) -> "Runtime":
         """On a CPU, bf16 speeds dense layers up by half, but halves the speed of training a depthwise one."""
@@ -60,16 +67,15 @@ class Runtime:
 
     def autocast(self) -> torch.autocast:
         # Cached casts would be captured once and go stale as the weights move.
-        enabled = self.precision == "bf16"
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
+        enabled = self.precision != "fp32"
+        dtype = DTYPES[self.precision] if enabled else None
+        return torch.autocast(self.device.type, dtype, enabled=enabled, cache_enabled=False)
 
     def describe(self) -> dict[str, Any]:
         installed = (name for name in _RECORDED_PACKAGES if any(metadata.distributions(name=name)))
         return {
             "device": self.device.type,
-            "hardware": torch.cuda.get_device_name(self.device)
-            if self.device.type == "cuda"
-            else _cpu_name(),
+            "hardware": _hardware_name(self.device),
             "threads": torch.get_num_threads(),
             "precision": self.precision,
             "compile": self.compile,
@@ -81,21 +87,24 @@ class Runtime:
 
 def choose_runtime(device: str | torch.device | None = None) -> Runtime:
     """The fastest settings for `device`; by default this process's GPU, or the CPU where there is none."""
-    name = str(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     _keep_freed_memory()
-    if name == "cpu":
-        return Runtime(torch.device("cpu"))  # compiling a training step takes minutes here and gains little
-    if not re.fullmatch(r"cuda(:\d+)?", name):
-        raise RsfastError(f"Unknown device '{name}'. Use cpu, cuda or cuda:N.")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
-    if index >= torch.cuda.device_count():
-        raise RsfastError(
-            f"There is no 'cuda:{index}': PyTorch sees {torch.cuda.device_count()} GPUs. Use --device cpu."
-        )
-    gpu = torch.device("cuda", index)
-    _set_up(gpu)
-    precision: Precision = "bf16" if has_bf16(gpu) else "fp32"
-    return Runtime(gpu, precision, compile=not triton_obstacle(), graphs=not graph_obstacle())
+    found = find_device(str(device) if device else None)
+    if found.type == "cpu":
+        return Runtime(found)  # compiling a training step takes minutes here and gains little
+    if found.type == "mps":
+        return Runtime(found, memory=free_bytes(found))
+    _set_up(found)
+    return Runtime(
+        found,
+        half_precision(found) or "fp32",
+        compile=not triton_obstacle(),
+        graphs=not graph_obstacle(),
+        memory=free_bytes(found),
+    )
+
+
+def kind_of(device: torch.device) -> Literal["cpu", "gpu"]:
+    return "cpu" if device.type == "cpu" else "gpu"
 
 
 def graph_obstacle() -> str | None:
@@ -107,22 +116,30 @@ def triton_obstacle() -> str | None:
     return graph_obstacle() or _triton_failure()
 
 
+def fused_kernel_obstacle(gpu: torch.device) -> str | None:
+    too_old = torch.cuda.get_device_capability(gpu) < FIRST_WITH_FUSED_KERNELS
+    return "they need a card of compute capability 8.0 or later" if too_old else triton_obstacle()
+
+
 def has_bf16(device: torch.device) -> bool:
     """Whether the hardware itself computes in bf16; emulation is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())
 
 
-@contextmanager
-def memory_errors_explained() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise RsfastError(
-            "The GPU ran out of memory. Free it of other work and run the command again. "
-            "Or choose smaller models, or for training a lower --batch-size."
-        ) from error
+def half_precision(device: torch.device) -> Precision | None:
+    """The 16-bit format that is faster than fp32 on `device`, if one is."""
+    if has_bf16(device):
+        return "bf16"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= FIRST_WITH_FAST_FP16:
+        return "fp16"
+    return None
+
+
+def autotune_convolutions() -> None:
+    """From now on cuDNN times its algorithms for each new shape, which only a long job repays."""
+    torch.backends.cudnn.benchmark = True
 
 
 def keep_compiled_kernels() -> None:
@@ -143,7 +160,7 @@ def _triton_failure() -> str | None:
 
         driver.active.get_current_target()  # builds a C module, as every first launch does
     except Exception as error:  # no compiler, no headers and no libcuda each raise a class of their own
-        failure = f"Triton cannot start ({error}); it needs a C compiler and Python's headers"
+        failure = f"Triton cannot start ({one_line(error)}); it needs a C compiler and Python's headers"
         note(f"{failure}. PyTorch's own, slower kernels run instead.")
         return failure
     return None
@@ -155,7 +172,6 @@ def _set_up(gpu: torch.device) -> None:
 
     keep_compiled_kernels()
     torch.cuda.set_device(gpu)
-    torch.backends.cudnn.benchmark = True
     dynamo.recompile_limit = 256  # one function is compiled for every model of a job; the default is eight
     functorch.backward_pass_autocast = "off"  # the backward pass runs outside autocast
     warnings.filterwarnings("ignore", ".*capturable=True")  # about the eager steps that precede a capture
@@ -169,7 +185,11 @@ def _keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def _cpu_name() -> str:
+def _hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return torch.backends.mps.get_name()
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return named[1] if named else platform.machine()

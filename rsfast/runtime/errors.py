@@ -1,6 +1,7 @@
 """The error that users see."""
 
 import importlib
+import textwrap
 from types import ModuleType
 
 
@@ -10,6 +11,12 @@ class RsfastError(Exception):
 
 class DamagedFileError(RsfastError, ValueError):
     """Also a ValueError, as the JSON error behind it is, for readers that have a remedy of their own."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, short enough for a note."""
+    first, *_ = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {textwrap.shorten(first, 200)}"
 
 
 def require(module: str, extra: str) -> ModuleType:

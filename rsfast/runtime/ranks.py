@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -15,11 +15,10 @@ from torch import Tensor, distributed
 from rsfast.runtime.console import console
 from rsfast.runtime.errors import RsfastError
 
-# Under `reproduce` a rank waits for whole runs. If one dies, it is torchrun that ends the others.
-LONGEST_WAIT = timedelta(days=30)
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+# Tensors pass within a step, where the longest pause is a compiler's. After that a rank counts as dead.
+LONGEST_WAIT_FOR_TENSORS = timedelta(minutes=15)
+# Under `reproduce` a rank waits for whole runs. These messages go by gloo, which notices a dead rank at once.
+LONGEST_WAIT_FOR_OBJECTS = timedelta(days=30)
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Ranks:
             return cls()
         if not distributed.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            distributed.init_process_group(backend, timeout=LONGEST_WAIT)
+            distributed.init_process_group(backend, timeout=LONGEST_WAIT_FOR_TENSORS)
             if device.type == "cpu":  # a rank that failed would wait there for NCCL's unfinished messages
                 atexit.register(_leave_default_group)
         _group_for_objects()  # all ranks must make it together
@@ -44,9 +43,9 @@ class Ranks:
     def leads(self) -> bool:
         return self.own == 0
 
-    def once(
-        self, action: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
-    ) -> _Result:
+    def once[**Arguments, Result](
+        self, action: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Result:
         """The leader acts, and all receive its result or its error. This is how a job has one writer."""
         if self.count == 1:
             return action(*args, **kwargs)
@@ -61,7 +60,7 @@ class Ranks:
             raise outcome[1]
         return outcome[0]
 
-    def collect(self, own: _Result) -> list[_Result]:
+    def collect[Value](self, own: Value) -> list[Value]:
         """Every rank's value, in the order of the ranks."""
         values = [own] * self.count
         if self.count > 1:
@@ -97,7 +96,7 @@ class Ranks:
 def _group_for_objects() -> Any:
     """Apart from the tensors' group, so that it can be left at exit even where that one is NCCL's."""
     atexit.register(_leave_group_for_objects)
-    return distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+    return distributed.new_group(backend="gloo", timeout=LONGEST_WAIT_FOR_OBJECTS)
 
 
 # A gloo thread that frees a tensor while Python shuts down aborts the process. The threads are joined not

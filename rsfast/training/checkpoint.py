@@ -23,7 +23,7 @@ def save_checkpoint(path: Path, step: Step, curve: Curve) -> None:
     tensors = {f"{owner}/{name}": each for owner, named in owners.items() for name, each in named.items()}
     if path.exists():
         path.replace(_previous(path))
-    FORMAT.write(path, tensors, {"curve": curve})
+    FORMAT.write(path, tensors, {"curve": curve, "loss_scale": step.scaler.state_dict()})
 
 
 def restore_checkpoint(path: Path, step: Step) -> Curve:
@@ -46,6 +46,8 @@ def restore_checkpoint(path: Path, step: Step) -> Curve:
         for index, moments in owners.items()
     }
     step.optimizer.load_state_dict(state)
+    if loss_scale := description.get("loss_scale"):  # only fp16 has one
+        step.scaler.load_state_dict(loss_scale)
     return description["curve"]
 
 

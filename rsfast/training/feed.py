@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from rsfast.augment.augmenter import Augmenter
+from rsfast.augment.augmenter import checked_augmenter
 from rsfast.augment.chain import Chain
 from rsfast.augment.parameters import draw, soft_targets
 from rsfast.data.dataset import Dataset
@@ -45,7 +45,7 @@ class Feed:
         self._data, self._loader, self._indices = data, loader, indices
         self._scaling, self._chain, self._device = scaling, chain, device
         self._labels_to_balance = data.labels if balanced else None
-        self._augmenter = Augmenter(chain, data.shape, data.bands, scaling, device)
+        self._augmenter = checked_augmenter(chain, data.layout, scaling, device)
         self.steps, self.batch_size = epoch_order(indices, batch_size, key, 0).shape
 
     def draws(self, epoch: int) -> Iterator[Draw]:
@@ -60,6 +60,12 @@ class Feed:
         """Augmented images and their soft targets."""
         images = self._augmenter(RawBatch(drawn.buffer, drawn.offsets, self._data.shape), drawn.table)
         return images, soft_targets(drawn.labels, drawn.table, len(self._data.classes))
+
+    def blank_batch(self) -> Tensor:
+        """With the shape and the strides of a real one."""
+        height, width, bands = self._data.shape
+        size = self._chain.output_size(height, width)
+        return torch.zeros(self.batch_size, *size, bands, device=self._device).permute(0, 3, 1, 2)
 
     def fingerprint(self, epoch: int) -> str:
         """A hash of all that the kernels read to make an epoch's images."""

@@ -30,7 +30,7 @@ def settle_statistics(network: nn.Module, batches: Iterable[Tensor], runtime: Ru
         for norm in momenta:
             norm.momentum = 1 / count
         with runtime.autocast():
-            network(runtime.ranks.part(images))
+            network(images)
     for norm, momentum in momenta.items():
         norm.momentum = momentum
     share_statistics(network, runtime)

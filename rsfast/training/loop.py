@@ -62,8 +62,9 @@ def _save_if_due(checkpoint: Path, step: Step, curve: Curve, save_at: float) -> 
 def seeded(key: tuple[int, ...], device: torch.device) -> Iterator[None]:
     """PyTorch's own draws (first weights, dropout) follow from `key`; the caller's stream is left alone."""
     seed = int(np.random.SeedSequence([len(key), *key]).generate_state(1)[0])
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+    gpus = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(gpus, device_type=device.type):
         torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        if gpus:
+            torch.get_device_module(device).manual_seed(seed)
         yield

@@ -73,6 +73,9 @@ class Stage(Validated):
         """The last epoch is always at full size, for BatchNorm's sake."""
         return self.early_zoom if epoch < min(round(self.early * self.epochs), self.epochs - 1) else 1.0
 
+    def zooms(self) -> set[float]:
+        return {self.zoom_at(0), 1.0}
+
 
 @dataclass(frozen=True)
 class Distillation(Validated):

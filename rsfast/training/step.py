@@ -1,6 +1,5 @@
 """One training step: gather, augment, network, loss, backward, AdamW."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,15 +12,17 @@ from torch.nn.parallel import DistributedDataParallel
 from rsfast.models.network import Network
 from rsfast.runtime.device import Precision, Runtime, has_bf16
 from rsfast.runtime.graphs import Replayed, free_unused_graphs
+from rsfast.training.compiling import compiled
 from rsfast.training.cpu import swap
 from rsfast.training.feed import Draw, Feed
 from rsfast.training.finishing import average_weights, settle_statistics, share_statistics
 from rsfast.training.objectives import distillation_loss, supervised_loss
+from rsfast.training.planning import InParts, plan_stage
 from rsfast.training.settings import Distillation, Stage
 from rsfast.training.teacher_logits import TeacherLogits
 
-# Less training does not repay a minute or two of compiling. An estimate, not a measurement.
-PIXELS_WORTH_COMPILING = 500_000 * 256**2
+# For fp16. PyTorch's own values would waste the first steps of a short run, and never recover from a spike.
+FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_IT = 2.0**12, 200
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,24 @@ class Step:
     ) -> None:
         self.network = network.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.feed, self.stage, self.teaching = feed, stage, teaching
-        pixels = stage.epochs * feed.steps * feed.batch_size * math.prod(network.architecture.size)
-        worth_compiling = pixels >= PIXELS_WORTH_COMPILING * runtime.ranks.count
         precision = precision_for(network, runtime, stage.chain.output_size(*network.image_size))
-        self.runtime = replace(runtime, precision=precision, compile=runtime.compile and worth_compiling)
-        self._module = self._trainable()
+        runtime, batch = replace(runtime, precision=precision), runtime.ranks.part(feed.blank_batch())
+        plan = plan_stage(self.network, batch, stage, feed.steps, runtime, taught=teaching is not None)
+        self.parts = plan.parts
+        self._module = swap.with_cpu_kernels(self.network) if _has_cpu_kernels(runtime) else self.network
+        faster = compiled(self._module, batch, stage.zooms(), runtime) if plan.compile else None
+        # Recomputing a part resets the random state, which a graph cannot capture.
+        self.runtime = replace(runtime, compile=faster is not None, graphs=runtime.graphs and plan.parts == 1)
+        self._forward = self._for_whole_batches(self._module if faster is None else faster)
         self.optimizer = self._optimizer()
+        self.scaler = torch.amp.GradScaler(
+            runtime.device.type,
+            FIRST_LOSS_SCALE,
+            growth_interval=STEPS_TO_DOUBLE_IT,
+            enabled=precision == "fp16",
+        )
         self.average: dict[str, Tensor] = {}  # of the weights after each of the last epochs
         self._class_weights = self._inverse_frequencies() if stage.balance == "weights" else None
-        self._forward: Callable[[Tensor, float], Tensor] = self._module
-        self._loss = self._objective
-        if self.runtime.compile:
-            self._forward = torch.compile(self._module, dynamic=False)
-            self._loss = torch.compile(self._objective, dynamic=False)
         self._updates: dict[float, Callable[..., Tensor]] = {}
 
     def epoch(self, epoch: int) -> Iterator[Tensor]:
@@ -72,21 +78,31 @@ class Step:
         average_weights(self.network, self.average, self.stage, epoch)
         if epoch + 1 == self.stage.epochs and self.stage.settling_steps:
             draws = islice(self.feed.draws(epoch + 1), self.stage.settling_steps)
-            settle_statistics(self._module, (self.feed.batch(drawn)[0] for drawn in draws), self.runtime)
+            batches = (self.runtime.ranks.part(self.feed.batch(drawn)[0]) for drawn in draws)
+            parts = (part for batch in batches for part in batch.tensor_split(self.parts))
+            settle_statistics(self._module, parts, self.runtime)
 
-    def _trainable(self) -> nn.Module:
-        """The network with the fastest layers that the device has, and in step with the other ranks."""
-        runtime = self.runtime
-        module = swap.with_cpu_kernels(self.network) if _has_cpu_kernels(runtime) else self.network
-        return DistributedDataParallel(module, broadcast_buffers=False) if runtime.ranks.count > 1 else module
+    def _for_whole_batches(self, module: nn.Module) -> nn.Module:
+        """In parts that fit the memory, and in step with the other ranks."""
+        if self.parts > 1:
+            module = InParts(module, self.parts)
+        if self.runtime.ranks.count > 1:
+            module = DistributedDataParallel(module, broadcast_buffers=False)
+        return module
 
     def _update_at(self, zoom: float) -> Callable[..., Tensor]:
         if zoom not in self._updates:
-            update = partial(self._update, zoom)
-            self._updates = {zoom: Replayed(update) if self.runtime.graphs else update}
+            self._updates = {zoom: partial(self._update, zoom)}
             if self.runtime.graphs:
-                free_unused_graphs()  # of the size before, or of an earlier model
+                self._updates[zoom] = Replayed(self._updates[zoom], "The training step", self._state)
+                free_unused_graphs()  # of the size before
         return self._updates[zoom]
+
+    def _state(self) -> list[Tensor]:
+        """All that a step changes."""
+        moments = [each for of_one in self.optimizer.state.values() for each in of_one.values()]
+        loss_scale = [each for each in vars(self.scaler).values() if isinstance(each, Tensor)]
+        return [*self.network.parameters(), *self.network.buffers(), *moments, *loss_scale]
 
     def _update(
         self,
@@ -102,14 +118,16 @@ class Step:
         images, targets = self.feed.batch(Draw(buffer, offsets, labels, table))
         with self.runtime.autocast():
             logits = self._forward(self.runtime.ranks.part(images), zoom)
-        loss = self._loss(self.runtime.ranks.whole(logits.float()), targets, teacher, progress)
+        loss = self._objective(self.runtime.ranks.whole(logits.float()), targets, teacher, progress)
         self.optimizer.zero_grad()
-        loss.backward()
+        self.scaler.scale(loss).backward()
         if self.stage.clip_norm:
-            torch.nn.utils.clip_grad_norm_(self.network.parameters(), self.stage.clip_norm, foreach=True)
+            self.scaler.unscale_(self.optimizer)
+            torch.nn.utils.clip_grad_norm_(self.network.parameters(), self.stage.clip_norm)
         for group in self.optimizer.param_groups:
             group["lr"].copy_(rate * group["multiple"])
-        self.optimizer.step()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         return loss.detach()
 
     def _objective(self, logits: Tensor, targets: Tensor, teacher: Tensor | None, progress: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ class TeacherLogits:
             images, _ = feed.batch(Draw(*drawn))
             return ranks.whole(teacher(ranks.part(images)))
 
-        return Replayed(logits) if self._runtime.graphs else logits
+        return Replayed(logits, "The teacher") if self._runtime.graphs else logits
 
 
 def _read(path: Path) -> tuple[Tensor, dict[str, Any]] | None:

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from rsfast.benchmarks.subjects import subject
-from rsfast.inference.agreement import relative_error
 from rsfast.inference.folding import fold_batch_norms
 from rsfast.inference.frozen import freeze
 from rsfast.inference.openvino_engine import core, openvino_graph
 from rsfast.inference.probes import random_images
+from rsfast.runtime.agreement import relative_error
 from rsfast.runtime.device import choose_runtime, has_bf16
 from tests.small import NET
 

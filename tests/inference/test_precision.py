@@ -21,7 +21,7 @@ def logits_with(leads, precision):
 
 @pytest.fixture
 def short_trials(monkeypatch):
-    monkeypatch.setattr(precision, "has_bf16", lambda _: True)
+    monkeypatch.setattr(precision, "half_precision", lambda _: "bf16")
     monkeypatch.setattr(precision, "TRIAL_IMAGES", 9)
 
 
@@ -31,7 +31,7 @@ def test_bf16_is_chosen_only_where_its_labels_agree(flipped, chosen):
         return Frozen(lambda images: logits_with(images.flatten(), precision), "", precision)
 
     sample = torch.tensor([0.05] * flipped + [3] * (300 - flipped)).view(-1, 1, 1, 1)
-    assert lowest_that_agrees(freeze_in, [sample]).precision == chosen
+    assert lowest_that_agrees(freeze_in, "bf16", [sample]).precision == chosen
 
 
 @pytest.mark.parametrize(
@@ -39,14 +39,18 @@ def test_bf16_is_chosen_only_where_its_labels_agree(flipped, chosen):
 )
 def test_fp32_has_the_close_calls_and_all_of_a_job_whose_trial_fails(wild, close, in_bf16):
     leads = torch.tensor([7.0] * wild + [0.15] * close + [3] * (512 - wild - close))
-    logits = in_two_passes(lambda precision, indices: logits_with(leads[indices], precision), np.arange(512))
+    logits = in_two_passes(
+        lambda precision, indices: logits_with(leads[indices], precision), "bf16", np.arange(512)
+    )
     assert torch.equal(logits[:, 0], leads)
     assert logits[:, 1].count_nonzero() == in_bf16
 
 
 def test_the_trial_draws_on_the_whole_job():
     asked = []
-    in_two_passes(lambda _, indices: asked.append(indices) or torch.eye(2)[indices % 2], np.arange(5120))
+    in_two_passes(
+        lambda _, indices: asked.append(indices) or torch.eye(2)[indices % 2], "bf16", np.arange(5120)
+    )
     assert asked[0].tolist() == list(range(0, 5120, 10))
 
 

@@ -7,8 +7,8 @@ from torch._dynamo import config as dynamo
 from torch._functorch import config as functorch
 from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
 
-from rsfast.augment.augmenter import fastest_route
-from rsfast.runtime import device
+from rsfast.augment.routes import fastest_route
+from rsfast.runtime import device, discovery
 from rsfast.runtime.device import choose_runtime
 
 
@@ -22,6 +22,8 @@ def second_gpu(monkeypatch, tmp_path):
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.delenv("RSFAST_EAGER", raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(discovery, "_failure_on", lambda _: None)
+    monkeypatch.setattr(device, "free_bytes", lambda _: 2**33)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
     monkeypatch.setattr(device, "_triton_failure", cache(device._triton_failure.__wrapped__))

@@ -11,6 +11,7 @@ import torch
 # Both look for devices as they are imported, and would remember this one.
 import torch._dynamo
 import torch._inductor.runtime.cache_dir_utils
+import torch.utils.checkpoint
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 from tests.simulated.card import CARD, GIB, Card, place_of
@@ -79,6 +80,8 @@ def _cuda(card):
         minor=minor,
         total_memory=card.memory,
         multi_processor_count=40,
+        memory_clock_rate=7_000_000,
+        memory_bus_width=256,
     )
     cuda = _device_module(card) | {
         "is_initialized": _always(True),
@@ -91,6 +94,7 @@ def _cuda(card):
         "is_bf16_supported": lambda including_emulation=True: major >= 8 or including_emulation,
         "manual_seed_all": lambda seed: card.generator.manual_seed(seed),
         "mem_get_info": lambda device=None: (card.memory - card.reserved_bytes, card.memory),
+        "get_per_process_memory_fraction": _always(1.0),
         "memory_allocated": lambda device=None: card.live_bytes,
         "memory_reserved": lambda device=None: card.reserved_bytes,
         "max_memory_allocated": lambda device=None: card.peak_bytes,
@@ -148,6 +152,10 @@ def _any_kind(card):
 
     return {
         torch: {"is_autocast_enabled": asking_the_cpu(torch.is_autocast_enabled)},
+        # Tensors are saved from inside a call, where they show their true device.
+        torch.utils.checkpoint: {
+            "_allowed_determinism_checks_to_fns": {"default": lambda each: (each.shape, place_of(each))}
+        },
         torch.autocast: {"__init__": autocast_on_the_cpu},
         threading.Thread: {"start": start_watched},
         torch._C: {

@@ -30,7 +30,7 @@ class Placement(TorchFunctionMode):
         self._methods = {
             Tensor.to: self._to,
             Tensor.cpu: lambda tensor, **options: self._to(tensor, "cpu", **options),
-            Tensor.cuda: lambda tensor, device="cuda", **options: self._to(tensor, device, **options),
+            Tensor.cuda: lambda tensor, device=None, **options: self._to(tensor, device or "cuda", **options),
             Tensor.type_as: self._to,
             Tensor.pin_memory: self._pin,
             Tensor.is_pinned: lambda tensor: place_of(tensor) == PINNED,

@@ -7,9 +7,7 @@ from itertools import islice
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from rsfast.augment import augmenter
 from rsfast.augment.chain import CHAINS
 from rsfast.benchmarks.subjects import subject
 from rsfast.inference.frozen import freeze
@@ -19,6 +17,7 @@ from rsfast.recipes.study import Study
 from rsfast.runtime.device import Runtime, choose_runtime
 from rsfast.training import step as step_module
 from rsfast.training.cpu import swap
+from rsfast.training.planning import Plan
 from rsfast.training.step import Step, Teaching
 from rsfast.training.teacher_logits import TeacherLogits
 from tests.small import NET, OTHER_NET
@@ -41,56 +40,10 @@ def losses(step):
     return torch.tensor([loss.item() for epoch in range(step.stage.epochs) for loss in step.epoch(epoch)])
 
 
-class Recorded:
-    """A CUDA graph's terms on a CPU: the third call is recorded, and only its tensor operations run again.
-
-    Recording fails if a value is read back to the host.
-    """
-
-    def __init__(self, function):
-        self.function, self.calls = function, 0
-
-    def __call__(self, *inputs):
-        self.calls += 1
-        if self.calls != 3:
-            return self.function(*inputs)
-        results = []
-
-        def noting_the_result(*inputs, function=self.function):
-            results.append(function(*inputs))
-            return results[0]
-
-        self.function = torch.no_grad()(make_fx(noting_the_result)(*inputs))
-        return results[0]
-
-
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(swap, "obstacle", lambda: "a GPU trains stock layers")
-    monkeypatch.setattr(step_module, "PIXELS_WORTH_COMPILING", 0)
-
-
-@pytest.fixture
-def recorded_step(data, monkeypatch, as_on_a_gpu):
-    monkeypatch.setattr(augmenter, "fastest_route", lambda _: "reference")  # numba cannot be recorded
-    monkeypatch.setattr(step_module, "Replayed", Recorded)
-    step = make_step(data, Runtime(torch.device("cpu")))
-    step.runtime = replace(step.runtime, graphs=True)
-    return step
-
-
-def test_a_recorded_step_goes_on_like_the_eager_one(data, recorded_step):
-    eager = make_step(data, Runtime(torch.device("cpu")))
-    torch.testing.assert_close(losses(recorded_step), losses(eager), rtol=0, atol=1e-6)
-    torch.testing.assert_close(
-        recorded_step.network.state_dict(), eager.network.state_dict(), rtol=0, atol=1e-6
-    )
-
-
-def test_recording_notices_a_value_read_back(recorded_step, monkeypatch):
-    monkeypatch.setattr(step_module, "distillation_loss", lambda loss, *_: loss if loss > 0 else -loss)
-    with pytest.raises(RuntimeError, match="_local_scalar_dense"):
-        losses(recorded_step)
+    monkeypatch.setattr(step_module, "plan_stage", lambda *given, taught: Plan(compile=given[-1].compile))
 
 
 def test_the_step_compiles_whole_and_once_for_all_seeds(data, monkeypatch, as_on_a_gpu):
@@ -100,15 +53,9 @@ def test_the_step_compiles_whole_and_once_for_all_seeds(data, monkeypatch, as_on
     runtime = Runtime(torch.device("cpu"))
     compiled = losses(make_step(data, replace(runtime, compile=True)))
     torch.testing.assert_close(compiled, losses(make_step(data, runtime)), rtol=0.01, atol=0)
-    assert backend.frame_count == 2  # the network and the loss
+    assert backend.frame_count == 1
     losses(make_step(data, replace(runtime, compile=True), seed=1))
-    assert backend.frame_count == 2
-
-
-def test_a_short_run_is_not_compiled(data):
-    runtime = Runtime(torch.device("cpu"), compile=True)
-    assert not make_step(data, runtime).runtime.compile
-    assert make_step(data, runtime, replace(STAGE, epochs=10**6)).runtime.compile
+    assert backend.frame_count == 1
 
 
 def test_averaging_gives_the_mean_of_the_last_epochs_weights(data):
@@ -171,12 +118,14 @@ def test_class_weights_even_out_the_classes(data):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("precision", "compiled", "tolerance"), [("fp32", False, 0.005), ("bf16", True, 0.05)]
+    ("precision", "compiled", "tolerance"),
+    [("fp32", False, 0.005), ("fp16", False, 0.02), ("bf16", True, 0.05)],
 )
-def test_the_graphed_step_matches_the_eager_one(data, precision, compiled, tolerance, as_on_a_gpu):
+def test_the_graphed_step_matches_the_eager_one(data, precision, compiled, tolerance, as_on_a_gpu, capsys):
     eager = Runtime(choose_runtime("cuda").device, precision)
     graphed = make_step(data, replace(eager, compile=compiled, graphs=True))
     torch.testing.assert_close(losses(graphed), losses(make_step(data, eager)), rtol=tolerance, atol=0)
+    assert "more slowly" not in capsys.readouterr().err
 
 
 @pytest.mark.gpu

@@ -15,8 +15,9 @@ from rsfast.data.loaders.staging import SLOTS, Staging
 from rsfast.data.parallel import cores
 from rsfast.data.raw import RawBatch
 from rsfast.data.stores.beton import BetonStore
+from rsfast.runtime.memory import free_bytes
 
-RESIDENT_SHARE = 0.5  # of the GPU's free memory; the rest is for the models
+RESIDENT_SHARE = 0.25  # of the GPU's free memory; the rest is for the models
 UPLOAD_BYTES = 32 << 20
 STEPS_AHEAD = SLOTS - 2
 MOST_READERS = 8
@@ -29,7 +30,7 @@ def open_native(data: Dataset, device: torch.device) -> "ResidentLoader | Stream
         return ResidentLoader(buffer, data.store.offsets, data.shape)
     streaming = StreamingLoader(data, device)
     size = len(data) * data.layout.image_bytes
-    if device.type == "cuda" and size < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+    if device.type != "cpu" and size < RESIDENT_SHARE * free_bytes(device):
         return streaming.make_resident()
     return streaming
 
@@ -43,7 +44,8 @@ class ResidentLoader:
     def batches(self, order: np.ndarray) -> Iterator[RawBatch]:
         offsets = torch.from_numpy(self._offsets[order])
         if self._buffer.is_cuda:
-            offsets = offsets.pin_memory().to(self._buffer.device, non_blocking=True)
+            offsets = offsets.pin_memory()
+        offsets = offsets.to(self._buffer.device, non_blocking=self._buffer.is_cuda)
         return (RawBatch(self._buffer, row, self._shape) for row in offsets)
 
 

@@ -16,9 +16,11 @@ class Staging:
     """
 
     def __init__(self, data: Dataset, batch_size: int, device: torch.device) -> None:
-        self._device, self._backend = device, torch.get_device_module(device)
+        # Only CUDA has streams. The CPU's stand-ins for them do nothing.
+        self._is_cuda = device.type == "cuda"
+        self._device, self._backend = device, torch.get_device_module("cuda" if self._is_cuda else "cpu")
         shape, dtype = (SLOTS, batch_size, *data.shape), getattr(torch, data.dtype)
-        self._host = torch.empty(shape, dtype=dtype, pin_memory=device.type == "cuda")
+        self._host = torch.empty(shape, dtype=dtype, pin_memory=self._is_cuda)
         self._twins = torch.empty(shape, dtype=dtype, device=device) if device.type != "cpu" else self._host
         self._first = RawBatch.of(self._twins[0])
         self._side = self._backend.Stream(device)
@@ -38,7 +40,7 @@ class Staging:
         self._used[slot - 1].record(main)
         self._used[slot].wait(self._side)
         with self._backend.stream(self._side):
-            self._twins[slot].copy_(self._host[slot], non_blocking=True)
+            self._twins[slot].copy_(self._host[slot], non_blocking=self._is_cuda)
         self._copied[slot].record(self._side)
         self._copied[slot].wait(main)
         return self._first._replace(buffer=self._twins[slot].view(-1))

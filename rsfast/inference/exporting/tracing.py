@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from rsfast.runtime.agreement import exportable
+
 if TYPE_CHECKING:
     from onnx import ModelProto
 
@@ -21,7 +23,7 @@ def trace(module: nn.Module, example: Tensor, input_name: str, output_name: str)
 
     # The older TorchScript exporter is quicker, but it is deprecated, refuses HS-CNN's pooling at most
     # sizes, and leaves same-padding to be worked out in every call.
-    with quietly(), torch.no_grad():
+    with quietly(), exportable(), torch.no_grad():
         program = torch.onnx.export(
             module,
             (example,),

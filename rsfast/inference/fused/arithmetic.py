@@ -22,7 +22,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 def uses_tf32() -> bool:
     """The kernels stand in for convolutions, so they follow PyTorch's setting for those."""
-    return torch.backends.cudnn.allow_tf32
+    return torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
 def dot_side(length: int, most: int) -> int:

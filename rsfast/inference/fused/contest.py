@@ -1,16 +1,17 @@
 """The rule for blocks and whole models alike: the fastest route that agrees, or else the stock one."""
 
 import math
-import textwrap
 from collections.abc import Callable
 from typing import TypedDict
 
-import torch
 from torch import Tensor, nn
 
-from rsfast.inference.agreement import exact_result, relative_error, tolerance
 from rsfast.inference.fused.memory import Memory
 from rsfast.inference.fused.timing import Forward, Timer
+from rsfast.runtime.agreement import exact_result, relative_error, tolerance
+from rsfast.runtime.budget import Budget
+from rsfast.runtime.errors import one_line
+from rsfast.runtime.memory import is_out_of_memory
 
 STOCK = "pytorch"
 LEAST_GAIN = 1.02  # a smaller one may be noise
@@ -31,31 +32,33 @@ class Verdict(TypedDict):
 
 
 class Contest:
-    """Routes go by name. `build` makes one, and is called only for those that have to run."""
+    """Routes go by name. `build` makes one, and is called only for those that have to run.
+
+    No new route is tried once `budget` is spent. A later contest goes on from the remembered timings.
+    """
 
     def __init__(
-        self, stock: nn.Module, given: Tensor, build: Callable[[str], Forward], timer: Timer
+        self, stock: nn.Module, given: Tensor, build: Callable[[str], Forward], timer: Timer, budget: Budget
     ) -> None:
-        self._given, self._timer = given, timer
+        self._given, self._timer, self._budget = given, timer, budget
         self._build = lambda route: stock if route == STOCK else build(route)
         self._exact = exact_result(stock, given)
         self._tolerance = tolerance(relative_error(stock(given), self._exact), given.dtype)
         self._trials: dict[str, Trial] = {}
 
     def decide(self, memory: Memory, search: Callable[[Callable[[str], float]], object]) -> Verdict:
-        """Unless `memory` has timings, `search` tries routes, with a function that gives their seconds."""
+        """`search` tries routes, with a function that gives their seconds."""
         if not math.isfinite(self._tolerance):
             return unopposed("the stock result is not finite")
-        remembered = memory.recall()
+        remembered = memory.recall() or {}
+        self._trials = dict(remembered)
+        self._seconds(STOCK)
+        search(self._seconds)
+        # If nothing else ran, the cause may be these weights or a missing compiler: ask again next time.
+        if self._trials != remembered and any(trial["seconds"] for trial in self._rivals()):
+            memory.keep(self._trials)
         if remembered:
-            self._trials = remembered
             self._check_again()
-        else:
-            self._seconds(STOCK)
-            search(self._seconds)
-            # If nothing else ran, the cause may be these weights or a missing compiler: ask again next time.
-            if any(trial["seconds"] for trial in self._rivals()):
-                memory.keep(self._trials)
         route = self._fastest()
         return Verdict(
             route=route,
@@ -77,6 +80,8 @@ class Contest:
 
     def _seconds(self, route: str) -> float:
         if route not in self._trials:
+            if route != STOCK and self._budget.seconds_left <= 0:
+                return math.inf
             self._trials[route] = self._try(route)
         return self._trials[route]["seconds"] or math.inf
 
@@ -86,7 +91,9 @@ class Contest:
 
     def _why_stock(self) -> str:
         failures = [trial["failure"] for trial in self._rivals()]
-        return str(failures[0]) if failures and all(failures) else "no other route is faster"
+        if not failures:
+            return "no other route was tried"
+        return str(failures[0]) if all(failures) else "no other route is faster"
 
     def _try(self, route: str, known_seconds: float | None = None) -> Trial:
         try:
@@ -99,15 +106,11 @@ class Contest:
             return Trial(
                 seconds=known_seconds or self._timer(forward, self._given), error=error, failure=None
             )
-        except torch.OutOfMemoryError:
-            raise  # says nothing about the route, and must not be remembered against it
         except Exception as error:  # compilers and drivers raise classes that share no base but this one
-            return Trial(seconds=None, error=None, failure=describe_failure(error))
+            if is_out_of_memory(error):
+                raise  # says nothing about the route, and must not be remembered against it
+            return Trial(seconds=None, error=None, failure=one_line(error))
 
 
-def unopposed(reason: str, route: str = STOCK) -> Verdict:
-    return Verdict(route=route, reason=reason, remembered=False, tolerance=None, trials={})
-
-
-def describe_failure(error: Exception) -> str:
-    return f"{type(error).__name__}: {textwrap.shorten(str(error), 300)}"
+def unopposed(reason: str) -> Verdict:
+    return Verdict(route=STOCK, reason=reason, remembered=False, tolerance=None, trials={})

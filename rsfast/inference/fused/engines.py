@@ -1,65 +1,65 @@
 """The fastest form of a whole frozen model on this card: fused or stock, and compiled or eager."""
 
 import copy
-from collections.abc import Callable
-from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from rsfast.inference.fused.contest import STOCK, Contest, Verdict, describe_failure, unopposed
+from rsfast.inference.fused.contest import STOCK, Contest, Verdict, unopposed
 from rsfast.inference.fused.fusing import Choice, as_input_of, block_inputs, fuse_blocks
 from rsfast.inference.fused.memory import Memory
 from rsfast.inference.fused.timing import Forward, Timer, replayed_seconds
+from rsfast.runtime.budget import ENDLESS, Budget, compiling_seconds
+from rsfast.runtime.device import fused_kernel_obstacle
+from rsfast.runtime.errors import one_line
 
-COMPILED, FUSED, FUSED_AND_COMPILED = "inductor", "triton", "triton+inductor"
+FUSED = "triton"
+COMPILED = {STOCK: "inductor", FUSED: "triton+inductor"}
 
 
 class Record(Verdict):
-    """Plain data. `blocks` is empty where no fused model had to be built."""
+    """Plain data. `blocks` is empty where nothing can be fused."""
 
     blocks: list[Choice]
 
 
 @torch.no_grad()
 def fastest_on_gpu(
-    folded: nn.Module, example: Tensor, may_compile: bool, timer: Timer = replayed_seconds
+    folded: nn.Module, example: Tensor, calls: float, timer: Timer = replayed_seconds
 ) -> tuple[Forward, str, Record]:
-    """A forward, its engine's name, and the evidence. The arguments are as for `fuse_blocks`.
+    """For a job of `calls` batches like `example`: a forward, its engine's name, and the evidence.
 
-    `folded` is left as it is. The forward casts images to the model's dtype, and a graph can capture it.
+    `folded` is as for `fuse_blocks`, but is left as it is. The forward casts images to the model's dtype.
     """
-    given, blocks = as_input_of(folded, example), list[Choice]()
-
-    @cache
-    def fused() -> nn.Module:
-        model = copy.deepcopy(folded)
-        blocks.extend(fuse_blocks(model, given, timer))
-        return model
-
-    @cache
-    def build(engine: str) -> Forward:
-        model = fused() if engine in (FUSED, FUSED_AND_COMPILED) else folded
-        return torch.compile(model, dynamic=False) if engine in (COMPILED, FUSED_AND_COMPILED) else model
-
-    def search(seconds: Callable[[str], float]) -> None:
-        fused()
-        engines = [COMPILED] if may_compile else []
-        if any(choice["route"] != STOCK for choice in blocks):
-            engines += [FUSED, FUSED_AND_COMPILED] if may_compile else [FUSED]
-        for engine in engines:
-            seconds(engine)
-
+    given = as_input_of(folded, example)
     try:
-        # A network may resize its input, which only its blocks' shapes give away.
-        shapes = [each.shape[1:] for each in block_inputs(folded, given[:1]).values()]
-        memory = Memory(f"{folded}, {shapes}, compiling {may_compile}", given)
-        verdict = Contest(folded, given, build, timer).decide(memory, search)
-    except torch.OutOfMemoryError as error:  # the check needs more memory than the model does
-        verdict = unopposed(describe_failure(error), COMPILED if may_compile else STOCK)
-    forward, dtype = build(verdict["route"]), given.dtype
+        forward, record = _choose(folded, given, Budget.for_job(calls * timer(folded, given)), timer)
+    except RuntimeError as error:  # the model cannot be captured, or the checks need more memory than it does
+        forward, record = folded, Record(**unopposed(one_line(error)), blocks=[])
+    dtype = given.dtype
     return (
         lambda images: forward(images.to(dtype, memory_format=torch.channels_last)),
-        verdict["route"],
-        Record(**verdict, blocks=blocks),
+        record["route"],
+        record,
     )
+
+
+def _choose(folded: nn.Module, given: Tensor, budget: Budget, timer: Timer) -> tuple[Forward, Record]:
+    # A network may resize its input, which only its blocks' shapes give away.
+    shapes = [each.shape[1:] for each in block_inputs(folded, given[:1]).values()]
+    may_fuse = bool(shapes) and not (given.is_cuda and fused_kernel_obstacle(given.device))
+    compiling = compiling_seconds(folded) * (1 + may_fuse)
+    may_compile = budget.seconds_left >= compiling * (1 + may_fuse)  # the blocks get at least as much
+    models, blocks = {STOCK: folded}, list[Choice]()
+    if may_fuse:
+        fused = copy.deepcopy(folded)
+        blocks = fuse_blocks(fused, given, timer, budget.less(compiling * may_compile))
+        if any(choice["route"] != STOCK for choice in blocks):
+            models[FUSED] = fused
+    engines: dict[str, Forward] = dict(models)
+    if may_compile:
+        engines |= {COMPILED[name]: torch.compile(model, dynamic=False) for name, model in models.items()}
+    memory = Memory(f"{folded}, {shapes}, {list(engines)}, {[each['route'] for each in blocks]}", given)
+    contest = Contest(folded, given, engines.__getitem__, timer, ENDLESS)
+    verdict = contest.decide(memory, lambda seconds: list(map(seconds, engines)))
+    return engines[verdict["route"]], Record(**verdict, blocks=blocks)

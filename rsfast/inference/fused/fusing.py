@@ -10,6 +10,7 @@ from rsfast.inference.fused.blocks import BLOCK_TYPES, FusedBlock, Stages, Unsup
 from rsfast.inference.fused.contest import STOCK, Contest, Verdict, unopposed
 from rsfast.inference.fused.memory import Memory
 from rsfast.inference.fused.timing import Timer, replayed_seconds
+from rsfast.runtime.budget import ENDLESS, Budget
 from rsfast.runtime.console import progress
 
 
@@ -23,12 +24,15 @@ class Choice(Verdict):
 
 
 @torch.no_grad()
-def fuse_blocks(folded: nn.Module, example: Tensor, timer: Timer = replayed_seconds) -> list[Choice]:
+def fuse_blocks(
+    folded: nn.Module, example: Tensor, timer: Timer = replayed_seconds, budget: Budget = ENDLESS
+) -> list[Choice]:
     """In place. `folded` is on its device, in its final dtype and layout; `example` is a full-size batch."""
-    inputs, choices = block_inputs(folded, as_input_of(folded, example)), []
+    inputs, choices = block_inputs(folded, as_input_of(folded, example)), list[Choice]()
     with progress("Choosing kernels", len(inputs)) as advance:
         for name, given in inputs.items():
-            verdict, fused = _choose(folded.get_submodule(name), given, timer)
+            share = budget.share(1 / (len(inputs) - len(choices)))
+            verdict, fused = _choose(folded.get_submodule(name), given, timer, share)
             choice = Choice(
                 block=name, shape=list(given.shape), bytes_moved=None, bytes_per_second=None, **verdict
             )
@@ -61,13 +65,13 @@ def block_inputs(model: nn.Module, images: Tensor) -> dict[str, Tensor]:
     return inputs
 
 
-def _choose(block: Any, given: Tensor, timer: Timer) -> tuple[Verdict, FusedBlock | None]:
+def _choose(block: Any, given: Tensor, timer: Timer, budget: Budget) -> tuple[Verdict, FusedBlock | None]:
     try:
         stages = Stages(block)
     except UnsupportedError as error:
         return unopposed(str(error)), None
     plans = {str(plan): plan for plan in stages.plans()}
-    contest = Contest(block, given, lambda route: FusedBlock(stages, plans[route]), timer)
+    contest = Contest(block, given, lambda route: FusedBlock(stages, plans[route]), timer, budget)
     memory = Memory(f"{block}, skip {block.has_skip}", given)  # blocks that repeat are timed once
     verdict = contest.decide(memory, lambda seconds: stages.search(lambda plan: seconds(str(plan))))
     return verdict, None if verdict["route"] == STOCK else FusedBlock(stages, plans[verdict["route"]])

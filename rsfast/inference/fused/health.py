@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rsfast.inference.agreement import relative_error
 from rsfast.inference.fused.depthwise import Depthwise
 from rsfast.inference.fused.gate import Gate
 from rsfast.inference.fused.pointwise import Pointwise
+from rsfast.runtime.agreement import relative_error
 from rsfast.runtime.device import has_bf16
 
 NARROW, WIDE, SQUEEZED = 24, 40, 6

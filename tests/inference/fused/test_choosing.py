@@ -4,6 +4,7 @@ import copy
 import json
 import math
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,16 +14,20 @@ from torch import nn
 pytest.importorskip("triton")
 
 from rsfast.benchmarks.subjects import subject
-from rsfast.inference.agreement import relative_error
 from rsfast.inference.folding import fold_batch_norms
 from rsfast.inference.fused import memory
 from rsfast.inference.fused.blocks import FusedBlock, Stages
 from rsfast.inference.fused.engines import fastest_on_gpu
 from rsfast.inference.fused.fusing import fuse_blocks
 from rsfast.inference.probes import random_images
+from rsfast.runtime import budget
+from rsfast.runtime.agreement import relative_error
+from rsfast.runtime.budget import Budget
 from rsfast.runtime.files import cache_folder
 from rsfast.runtime.graphs import EAGER_CALLS, Replayed
 from tests.inference.fused.making import EFFICIENT, folded, one_block, small_network
+
+SHORT_JOB = 40  # calls of two seconds, which pay for tuning but not for compiling
 
 
 def fused_in(model):
@@ -184,15 +189,16 @@ def test_timings_that_do_not_apply_are_taken_again(fake_kernels, monkeypatch, ch
 
 
 @pytest.mark.parametrize(
-    ("may_compile", "times", "engine"),
+    ("compiler_seconds", "times", "engine"),
     [
-        (True, {"inductor": 3, "triton": 2, "triton+inductor": 1}, "triton+inductor"),
-        (True, {"inductor": 1, "triton": 3, "triton+inductor": 2}, "inductor"),
-        (False, {"triton": 3}, "triton"),
-        (False, {"triton": 5}, "pytorch"),
+        (1, {"inductor": 3, "triton": 2, "triton+inductor": 1}, "triton+inductor"),
+        (1, {"inductor": 1, "triton": 3, "triton+inductor": 2}, "inductor"),
+        (100, {"triton": 3}, "triton"),
+        (100, {"triton": 5}, "pytorch"),
     ],
 )
-def test_the_whole_model_takes_the_fastest_engine(fake_kernels, monkeypatch, may_compile, times, engine):
+def test_the_whole_model_takes_the_fastest_engine(fake_kernels, monkeypatch, compiler_seconds, times, engine):
+    monkeypatch.setattr(budget, "COMPILER_SECONDS", compiler_seconds)
     fake_kernels()
     monkeypatch.setattr(torch, "compile", lambda model, **_: nn.Sequential(model, nn.Identity()))
 
@@ -203,13 +209,31 @@ def test_the_whole_model_takes_the_fastest_engine(fake_kernels, monkeypatch, may
         return times["+".join(parts)] if parts else 4
 
     model, images = one_block("cpu")
-    for each in timer, no_timing:
-        forward, name, record = fastest_on_gpu(model, images, may_compile, each)
+    for remembered in False, True:
+        forward, name, record = fastest_on_gpu(model, images, math.inf, timer)
+        assert record["remembered"] == remembered
         assert name == record["route"] == engine
         assert set(record["trials"]) == {"pytorch", *times}
         assert relative_error(forward(images.double()), model(images)) < 1e-5
-    assert bool(record["blocks"]) == ("triton" in engine)
     assert not fused_in(model)
+
+
+def test_a_search_stops_when_its_time_is_up_and_a_later_one_goes_on(fake_kernels, monkeypatch):
+    timed = []
+    monkeypatch.setattr(budget, "time", Mock(monotonic=lambda: len(timed)))
+
+    def timer(block, _):
+        timed.append(getattr(block, "plan", None))
+        return 1 / len(timed)
+
+    fake_kernels()
+    [none] = fuse_blocks(*one_block("cpu"), timer, Budget(0))
+    assert (none["route"], none["reason"]) == ("pytorch", "no other route was tried")
+    timed.clear()
+    [short] = fuse_blocks(*one_block("cpu"), timer, Budget(3))
+    assert len(short["trials"]) == len(timed) == 3
+    [whole] = fuse_blocks(*one_block("cpu"), timer)
+    assert len(whole["trials"]) == len(timed) == len(set(timed)) > 3
 
 
 def test_a_remembered_route_that_no_longer_agrees_gives_way_to_the_next_fastest(fake_kernels):
@@ -228,7 +252,7 @@ def test_blocks_that_agree_are_dropped_if_the_logits_do_not(fake_kernels):
     magnifier.weight.copy_(torch.eye(8).view(8, 8, 1, 1))
     magnifier.bias.fill_(-0.99 * float(model(images).max()))
     model.extend([magnifier, nn.ReLU()])
-    _, engine, record = fastest_on_gpu(model, images, False, fused_is_faster)
+    _, engine, record = fastest_on_gpu(model, images, SHORT_JOB, fused_is_faster)
     assert record["blocks"][0]["route"] != engine == "pytorch"
     assert record["reason"] == "the result differs from the stock one"
 
@@ -238,7 +262,7 @@ def test_too_little_memory_for_the_check_means_the_stock_model_this_time_only(fa
         raise torch.OutOfMemoryError("no room")
 
     fake_kernels(exhausted)
-    choose = partial(fastest_on_gpu, *one_block("cpu"), False, fused_is_faster)
+    choose = partial(fastest_on_gpu, *one_block("cpu"), SHORT_JOB, fused_is_faster)
     assert choose()[2]["reason"] == "OutOfMemoryError: no room"
     fake_kernels()
     assert choose()[1] == "triton"
@@ -253,7 +277,7 @@ def test_every_engine_agrees_and_the_fastest_replays_bit_for_bit(monkeypatch, dt
     model = fold_batch_norms(model, images[:2]).requires_grad_(False)
     model.to("cuda", dtype, memory_format=torch.channels_last)
     batches = images.cuda().split(16)
-    forward, _, record = fastest_on_gpu(model, batches[0], may_compile=True)
+    forward, _, record = fastest_on_gpu(model, batches[0], math.inf)
     assert record["blocks"]
     assert not [
         each for part in (record, *record["blocks"]) for each in part["trials"].values() if each["failure"]

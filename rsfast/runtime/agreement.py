@@ -2,7 +2,9 @@
 
 import copy
 import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,14 +25,26 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return math.inf if math.isnan(error) else error  # NaN would slip through comparisons
 
 
-def without_tf32(device: torch.device) -> AbstractContextManager[object]:
-    """A GPU rounds fp32 convolutions to ten bits by default, and a deep network magnifies the error."""
-    on_gpu = device.type == "cuda"
-    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if on_gpu else nullcontext()
+@contextmanager
+def fp32_precision(wanted: Literal["ieee", "tf32"]) -> Iterator[None]:
+    """By default a GPU rounds fp32 convolutions to TF32's ten bits, and a deep network magnifies that."""
+    cudnn: Any = torch.backends.cudnn
+    levels: list[Any] = [torch.backends, cudnn, cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
+    with ExitStack() as undo:
+        for level in levels:  # from the top, since a level that is set stops following the one above it
+            if level.fp32_precision != wanted:
+                undo.callback(setattr, level, "fp32_precision", level.fp32_precision)
+                level.fp32_precision = wanted
+        yield
+
+
+def exportable() -> AbstractContextManager[None]:
+    """`torch.export` reads cuDNN's older TF32 flag, which raises if the newer setting contradicts it."""
+    return fp32_precision("tf32")
 
 
 def exact_result(stock: nn.Module, given: Tensor) -> Tensor:
-    with without_tf32(given.device):
+    with fp32_precision("ieee"):
         return copy.deepcopy(stock).float()(given.float())
 
 
