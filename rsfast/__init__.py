@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from rsfast.api.batches import batches
     from rsfast.api.bench import bench
     from rsfast.api.chips import chips
-    from rsfast.api.data import convert, open_dataset
+    from rsfast.api.data import convert
     from rsfast.api.demo import demo
     from rsfast.api.doctor import doctor
     from rsfast.api.export import export
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rsfast.api.reproduce import reproduce
     from rsfast.api.training import distill, teach, train, two_speed, update
     from rsfast.augment.chain import Chain
+    from rsfast.data.dataset import open_dataset
     from rsfast.inference.predictor import UnreadableImagesError
     from rsfast.runtime.errors import RsfastError
 

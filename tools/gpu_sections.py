@@ -122,7 +122,7 @@ def bench(suite: str, model: str | None, _: Inputs) -> Result:
 
 def inference_profile(name: str, _: Inputs) -> Result:
     """With every candidate's time and error for each block, and each engine's for the whole model."""
-    from rsfast.inference.fused import fastest_on_gpu  # it needs Triton
+    from rsfast.kernels.gpu.engines import fastest_on_gpu
 
     model, runtime = subject(name, SIDE), choose_runtime("cuda")
     images = random_images(model.card, batch_size_for(model, runtime, sys.maxsize))

@@ -30,7 +30,8 @@ def chips(
     """
     from rsfast.data.chipping.labels import read_labels
     from rsfast.data.chipping.listing import list_chips
-    from rsfast.data.chipping.scenes import reading_scenes, survey_scenes
+    from rsfast.data.chipping.scenes import survey_scenes
+    from rsfast.imagery.scene import reading_scenes
 
     check_storage(size, format)
     if stride is not None and stride < 1:
@@ -41,10 +42,10 @@ def chips(
     source = f"{vector} on {paths[0]}" + (f" and {len(paths) - 1} more" if paths[1:] else "")
     target = target_folder(name or vector.stem, source, named=bool(name))
 
-    with reading_scenes() as reader:
-        found = survey_scenes(reader, paths, size)
+    with reading_scenes():
+        found = survey_scenes(paths, size)
         layers = read_labels(vector, field, layer, [scene.grid.crs for scene in found])
-        listing = list_chips(reader, found, layers, size, stride or size, wanted)
+        listing = list_chips(found, layers, size, stride or size, wanted)
         return convert_listing(listing, target, size=size, bands=wanted, format=format, source=source)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from rsfast.data.catalogue import CATALOGUE
 from rsfast.data.conversion import DEFAULT_FORMAT, WRITERS, convert_listing
 from rsfast.data.dataset import MANIFEST, SAMPLES, Dataset, datasets_folder, open_dataset, source_of
-from rsfast.data.limits import MAX_SIDE
 from rsfast.data.publishing import recover
 from rsfast.data.scaling import sample_values
 from rsfast.data.sources.betons import list_beton
@@ -20,6 +19,7 @@ from rsfast.data.sources.listing import PARTS, Listing
 from rsfast.data.sources.so2sat import list_so2sat
 from rsfast.data.sources.tables import TABLE_SUFFIXES, list_table
 from rsfast.data.splits import has_own_split
+from rsfast.imagery.limits import MAX_SIDE
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 

@@ -10,6 +10,7 @@ import torch
 from rsfast.augment.routes import fastest_route
 from rsfast.benchmarks import self_checks
 from rsfast.data.loaders.ffcv import import_ffcv
+from rsfast.kernels.cpu import swap
 from rsfast.runtime.agreement import MOST_ERROR
 from rsfast.runtime.device import (
     Runtime,
@@ -20,7 +21,6 @@ from rsfast.runtime.device import (
     triton_obstacle,
 )
 from rsfast.runtime.errors import RsfastError, require
-from rsfast.training.cpu import swap
 
 EXTRAS: dict[str, Callable[[], object]] = {
     "FFCV loader": import_ffcv,

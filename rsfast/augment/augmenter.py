@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsfast.augment import columns
 from rsfast.augment.chain import UNITS, Chain
 from rsfast.augment.parameters import draw
 from rsfast.augment.routes import checked_route, fastest_route, kernels_of
-from rsfast.data.decoding import RGB
-from rsfast.data.layout import Layout
-from rsfast.data.raw import RawBatch
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.bands import RGB
+from rsfast.imagery.fitting import Layout
+from rsfast.imagery.units import Scaling
+from rsfast.kernels import columns
+from rsfast.kernels.raw_batch import RawBatch
 
 TRIAL_IMAGES = 2
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rsfast.augment import columns
 from rsfast.augment.chain import UNITS, Chain
+from rsfast.kernels import columns
 
 CROP_ATTEMPTS = 10  # as in torchvision
 

@@ -14,13 +14,13 @@ from rsfast.runtime.errors import one_line
 from rsfast.runtime.memory import is_out_of_memory
 
 # Each module has the reference's `scale` and `augment`. Numba and Triton are slow to import, so they wait.
-ROUTES = {"reference": "reference", "numba": "numba_kernels", "triton": "triton_kernels"}
+ROUTES = {"reference": "chain", "numba": "cpu.chain", "triton": "gpu.chain"}
 
 _failed: set[str] = set()
 
 
 def kernels_of(route: str) -> ModuleType:
-    return import_module(f"rsfast.augment.{ROUTES[route]}")
+    return import_module(f"rsfast.kernels.{ROUTES[route]}")
 
 
 def fastest_route(device: torch.device) -> str:

@@ -15,9 +15,9 @@ from rsfast.augment.chain import CHAINS
 from rsfast.augment.parameters import draw, soft_targets
 from rsfast.benchmarks import peer_chains
 from rsfast.benchmarks.measure import ROUNDS, Contender, Row, compare, seconds_for
-from rsfast.data.decoding import RGB
-from rsfast.data.raw import RawBatch
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.bands import RGB
+from rsfast.imagery.units import Scaling
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.runtime.console import note
 from rsfast.runtime.device import kind_of
 from rsfast.runtime.graphs import Replayed

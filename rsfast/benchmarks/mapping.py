@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -15,9 +16,10 @@ import numpy as np
 from rsfast.benchmarks.inference import SIDE
 from rsfast.benchmarks.measure import ROUNDS, Contender, Row, compare
 from rsfast.benchmarks.subjects import subject
-from rsfast.data.decoding import RGB
 from rsfast.data.generated import write_scenes
 from rsfast.data.images import find_images, read_images
+from rsfast.data.parallel import cores
+from rsfast.imagery.bands import RGB
 from rsfast.inference.frozen import batch_size_for, freeze_for_scoring
 from rsfast.inference.predictor import Predictor
 from rsfast.inference.probes import random_images
@@ -66,6 +68,7 @@ def run(models: Sequence[str] | None, images: int | None, runtime: Runtime, full
 def _speed_rows(
     name: str, model: Classifier, cells_per_side: int, runtime: Runtime, folder: Path
 ) -> list[Row]:
+    from rsfast.imagery.scene import Scene, reading_scenes
     from rsfast.inference.mapping.labelling import cut_ahead  # these need rasterio, and other suites do not
     from rsfast.inference.mapping.mapper import Mapper, Options
     from rsfast.inference.mapping.outputs import Outputs
@@ -84,8 +87,8 @@ def _speed_rows(
         mapper.map(scene, outputs, Options())
 
     def read_scene() -> None:
-        with mapper.open(scene) as opened:
-            deque(cut_ahead(opened, mapper.plan(opened)[1], Options.min_data), maxlen=0)
+        with reading_scenes(cores()), closing(Scene(scene)) as opened:
+            deque(cut_ahead(opened, card.layout, mapper.plan(opened)[1], Options.min_data), maxlen=0)
 
     def read_files() -> None:
         deque(read_images(find_images([files]), card.layout), maxlen=0)
@@ -114,7 +117,7 @@ def _write_inputs(folder: Path, card: Card, cells_per_side: int) -> tuple[Path, 
     files.mkdir()
     for number, file in zip(range(cells_per_side**2), cycle(drawn)):
         (files / f"{number}.jpg").write_bytes(Path(file.name).read_bytes())
-    tiles = [file.decode().pixels for file in drawn]
+    tiles = [file.decode().values for file in drawn]
     return files, _write_scene(folder / "scene.tif", cells_per_side * side, tiles, "deflate")
 
 

@@ -19,7 +19,7 @@ from torchvision import transforms
 from torchvision.transforms import InterpolationMode, v2
 
 from rsfast.augment.chain import Chain
-from rsfast.augment.reference import BLUR_RADIUS
+from rsfast.kernels.chain import BLUR_RADIUS
 from rsfast.runtime.errors import require
 
 BLUR_TAPS = 2 * BLUR_RADIUS + 1

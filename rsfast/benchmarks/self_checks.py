@@ -9,16 +9,16 @@ from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import CHAINS
 from rsfast.augment.parameters import draw
 from rsfast.benchmarks.subjects import subject
-from rsfast.data.decoding import RGB
-from rsfast.data.raw import RawBatch
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.bands import RGB
+from rsfast.imagery.units import Scaling
 from rsfast.inference.frozen import freeze_for_scoring
 from rsfast.inference.probes import random_images
+from rsfast.kernels.cpu.swap import with_cpu_kernels
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.runtime.agreement import fp32_precision, relative_error
 from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.graphs import EAGER_CALLS
-from rsfast.training.cpu.swap import with_cpu_kernels
 from rsfast.training.step import precision_for
 
 MODEL, SIDE, IMAGES = "tf_efficientnet_b0", 64, 16
@@ -72,6 +72,6 @@ def of_compiler(runtime: Runtime) -> float:
 
 
 def of_fused_kernels(runtime: Runtime) -> float:
-    from rsfast.inference.fused import check_kernels
+    from rsfast.kernels.gpu.health import check_kernels
 
     return max(check_kernels(runtime.device).values())

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from rsfast.data.decoding import RGB
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.bands import RGB
+from rsfast.imagery.units import Scaling
 from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Card, Classifier
 from rsfast.models.model_file import names_a_file, read_model

@@ -26,9 +26,9 @@ from rsfast.benchmarks.peer_training import plain_steps, tuned_steps
 from rsfast.benchmarks.subjects import size_of, subject
 from rsfast.data.conversion import convert_listing
 from rsfast.data.dataset import Dataset
-from rsfast.data.decoding import RGB
 from rsfast.data.generated import write_scenes
 from rsfast.data.sources.folders import list_folders
+from rsfast.imagery.bands import RGB
 from rsfast.inference.evaluation import frozen_logits
 from rsfast.inference.frozen import freeze
 from rsfast.inference.metrics import accuracy

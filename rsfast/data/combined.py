@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from rsfast.data.dataset import Dataset
-from rsfast.data.ground import typical_metres
+from rsfast.imagery.ground import typical_metres
 
 
 class CombinedDataset(Dataset):

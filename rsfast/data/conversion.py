@@ -13,14 +13,15 @@ import xxhash
 
 from rsfast.data.catalogue import USUAL_TRAIN_RATIO, Entry
 from rsfast.data.dataset import FORMAT_VERSION, MANIFEST, SAMPLES, Dataset, fingerprint
-from rsfast.data.ground import Grid, pixel_metres, typical_metres
-from rsfast.data.layout import Layout, is_nodata
 from rsfast.data.parallel import try_each
 from rsfast.data.publishing import publishing
 from rsfast.data.sources.listing import PARTS, Listing, Sample, name_problems
 from rsfast.data.stores.beton import BetonWriter
 from rsfast.data.stores.shards import ShardWriter
 from rsfast.data.survey import choose_layout
+from rsfast.imagery.fitting import Layout, fit
+from rsfast.imagery.ground import Grid, pixel_metres, typical_metres
+from rsfast.imagery.image import is_nodata
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import write_json
@@ -107,11 +108,10 @@ def convert_listing(
 def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: bool) -> Stored:
     def convert(index: int) -> Converted:
         image = samples[index].decode()
-        pixels = layout.conform(image)
-        source, stored_hash = image.pixels if image.original is None else image.original, _hash(pixels)
-        nodata = image.nodata if image.declares_nodata else None
+        pixels, nodata = fit(image, layout).values, image.nodata
+        source, stored_hash = image.values if image.original is None else image.original, _hash(pixels)
         return Converted(
-            writer.encode(pixels, image.jpeg if pixels is image.pixels else None),
+            writer.encode(pixels, image.jpeg if pixels is image.values else None),
             stored_hash if source is pixels else _hash(source),
             stored_hash,
             nodata if nodata is not None and is_nodata(pixels, nodata).any() else None,

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from rsfast.data.layout import Layout
 from rsfast.data.publishing import recover
 from rsfast.data.stores.beton import BetonStore
 from rsfast.data.stores.shards import ShardStore
+from rsfast.imagery.fitting import Layout
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import home, read_json
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rsfast.data.layout import Layout
 from rsfast.data.parallel import try_each
 from rsfast.data.sources.files import ImageFile, is_archive, list_images
+from rsfast.imagery.fitting import Layout, fit
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
@@ -35,7 +35,10 @@ def read_images(files: Sequence[ImageFile], layout: Layout) -> Iterator[np.ndarr
 
     def read(file: ImageFile) -> tuple[np.ndarray, tuple[int, ...]]:
         image = file.decode()
-        return layout.conform(image), image.pixels.shape[:2]
+        values, has_data = fit(image, layout)
+        if layout.gap is not None and not has_data.any():
+            raise RsfastError("holds no data: every value is nodata, NaN or transparent.")
+        return values, image.values.shape[:2]
 
     noted = False
     for file, result in zip(files, try_each(read, files, layout.image_bytes), strict=True):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from rsfast.data.catalogue import Entry
-from rsfast.data.decoding import ALPHA
-from rsfast.data.layout import Layout, band_key
-from rsfast.data.limits import check_image_size
 from rsfast.data.parallel import try_each
 from rsfast.data.sources.listing import Sample, name_problems
+from rsfast.imagery.bands import ALPHA, band_key
+from rsfast.imagery.fitting import Layout
+from rsfast.imagery.limits import check_image_size
 from rsfast.runtime.errors import RsfastError
 
 DECISIVE_LEAD = 30  # in random order, a 45% minority gets this far ahead once in 400 datasets
@@ -38,8 +38,8 @@ def choose_layout(
         # Transparency is no measurement, so it is kept only on request.
         if names[-1] == ALPHA and not {ALPHA, str(len(names))} & set(bands):
             names = names[:-1]
-        kinds[names, image.pixels.dtype.name] += 1
-        sizes[(size, size) if size else image.pixels.shape[:2]] += 1
+        kinds[names, image.values.dtype.name] += 1
+        sizes[(size, size) if size else image.values.shape[:2]] += 1
         if min(_lead(sizes), _lead(kinds)) >= DECISIVE_LEAD or kinds.total() >= MOST_VOTES:
             break
     if not kinds:

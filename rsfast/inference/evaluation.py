@@ -12,7 +12,7 @@ from rsfast.augment.augmenter import scaled
 from rsfast.data.dataset import Dataset
 from rsfast.data.loaders import Loader
 from rsfast.data.order import evaluation_order
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.units import Scaling
 from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring
 from rsfast.inference.metrics import Evaluation, score
 from rsfast.inference.precision import in_two_passes, precision_to_try

@@ -66,7 +66,7 @@ def freeze(
     chunk = _fitting(model, runtime, shape[0])  # a teacher's batch is as large as its student's
     forward, name = lambda images: folded(images.to(dtype)), "pytorch"
     if worth_an_engine and runtime.compile:
-        from rsfast.inference.fused import fastest_on_gpu  # it needs Triton
+        from rsfast.kernels.gpu.engines import fastest_on_gpu
 
         forward, name, _ = fastest_on_gpu(folded, random_images(model.card, chunk, shape[1:]), images / chunk)
     return Frozen(forward if chunk == shape[0] else _in_chunks(forward, chunk), name, precision)

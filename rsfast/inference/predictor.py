@@ -13,12 +13,13 @@ import numpy as np
 import torch
 
 from rsfast.augment.augmenter import scaled
-from rsfast.data.images import ImageFile, find_images, read_images
-from rsfast.data.raw import RawBatch
-from rsfast.data.scaling import check_scaling
+from rsfast.data.images import find_images, read_images
+from rsfast.data.sources.files import ImageFile
+from rsfast.imagery.units import check_scaling
 from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring, is_large_job
 from rsfast.inference.precision import lowest_that_agrees, precision_to_try, trial_sample
 from rsfast.inference.turns import VIEWS, with_turns
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.device import Precision, Runtime

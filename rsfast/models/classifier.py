@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from rsfast.data.dataset import Dataset
-from rsfast.data.decoding import lowest_value
-from rsfast.data.layout import Layout, band_key
-from rsfast.data.scaling import Scaling, check_scaling
+from rsfast.imagery.bands import band_key
+from rsfast.imagery.fitting import Layout
+from rsfast.imagery.image import lowest_value
+from rsfast.imagery.units import Scaling, check_scaling
 from rsfast.models.network import Network
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError

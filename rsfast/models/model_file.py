@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.units import Scaling
 from rsfast.models.bodies import is_known
 from rsfast.models.classifier import Card, Classifier, Lineage
 from rsfast.models.network import Architecture, Network

@@ -20,7 +20,7 @@ from rsfast.recipes.teaching import Teacher
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 from rsfast.training.checkpoint import Curve
-from rsfast.training.loop import fit
+from rsfast.training.loop import train_stage
 from rsfast.training.settings import Stage
 from rsfast.training.step import Step, Teaching
 
@@ -107,7 +107,7 @@ class _Training:
         if number == stages and self.recipe.best_epoch and study.protocol == "paper":
             best = BestEpoch(study, self.model, checkpoint)
         scores = best or partial(validation_points, study, self.model, stage.epochs)
-        curve = fit(step, checkpoint, title, partial(self._after_epoch, scores, number))
+        curve = train_stage(step, checkpoint, title, partial(self._after_epoch, scores, number))
         if best:
             self.metrics["best_epoch"] = best.restore()
         if teacher and teaching:

@@ -11,8 +11,9 @@ import numpy as np
 
 from rsfast.data.dataset import Dataset
 from rsfast.data.loaders import Loader, open_loader
-from rsfast.data.scaling import Scaling, fit_scaling
+from rsfast.data.scaling import fit_scaling
 from rsfast.data.splits import Split, make_split
+from rsfast.imagery.units import Scaling
 from rsfast.models.classifier import Card, Classifier, Protocol
 from rsfast.models.model_file import save_model
 from rsfast.recipes.recipe import Recipe

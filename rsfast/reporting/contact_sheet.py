@@ -10,8 +10,8 @@ from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import CHAINS, Chain
 from rsfast.augment.parameters import draw
 from rsfast.data.dataset import Dataset
-from rsfast.data.raw import RawBatch
 from rsfast.data.scaling import fit_scaling
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.reporting.pictures import picture_of, shown_band_names
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import atomic

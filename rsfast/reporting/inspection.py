@@ -15,8 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rsfast.augment.augmenter import scaled
 from rsfast.data.dataset import Dataset
-from rsfast.data.decoding import RGB
-from rsfast.data.raw import RawBatch
+from rsfast.imagery.bands import RGB
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.models.classifier import Card, Classifier, combine
 from rsfast.reporting.activations import features_of
 from rsfast.reporting.naming import network_name

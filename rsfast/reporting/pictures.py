@@ -3,8 +3,7 @@
 from PIL import Image
 from torch import Tensor
 
-from rsfast.data.decoding import RGB
-from rsfast.data.layout import band_key
+from rsfast.imagery.bands import RGB, band_key
 
 SENTINEL_2_RGB = ("B04", "B03", "B02")
 

@@ -14,8 +14,8 @@ from rsfast.augment.parameters import draw, soft_targets
 from rsfast.data.dataset import Dataset
 from rsfast.data.loaders import Loader
 from rsfast.data.order import epoch_order
-from rsfast.data.raw import RawBatch
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.units import Scaling
+from rsfast.kernels.raw_batch import RawBatch
 
 
 class Draw(NamedTuple):

@@ -17,7 +17,9 @@ from rsfast.training.step import Step
 SHARE_OF_TIME_FOR_CHECKPOINTS = 0.01
 
 
-def fit(step: Step, checkpoint: Path, title: str, after_epoch: Callable[[dict[str, float]], None]) -> Curve:
+def train_stage(
+    step: Step, checkpoint: Path, title: str, after_epoch: Callable[[dict[str, float]], None]
+) -> Curve:
     """Train to the end of the stage, going on from `checkpoint` if it exists.
 
     `after_epoch` is given each finished epoch's row of the curve, and may add to it.

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rsfast.kernels.cpu import swap
 from rsfast.models.network import Network
 from rsfast.runtime.device import Precision, Runtime, has_bf16
 from rsfast.runtime.graphs import Replayed, free_unused_graphs
 from rsfast.training.compiling import compiled
-from rsfast.training.cpu import swap
 from rsfast.training.feed import Draw, Feed
 from rsfast.training.finishing import average_weights, settle_statistics, share_statistics
 from rsfast.training.objectives import distillation_loss, supervised_loss

@@ -12,8 +12,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from rsfast.augment import columns, triton_kernels
-from rsfast.data.raw import RawBatch
+from rsfast.kernels import columns
+from rsfast.kernels.gpu import chain as triton_kernels
+from rsfast.kernels.raw_batch import RawBatch
 
 POINTERS = {
     torch.uint8: "*u8",

@@ -9,13 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rsfast.augment import augmenter, columns
+from rsfast.augment import augmenter
 from rsfast.augment.augmenter import Augmenter, scaled
 from rsfast.augment.chain import CHAINS, UNITS, Chain
 from rsfast.augment.parameters import draw
-from rsfast.data.decoding import RGB
-from rsfast.data.raw import RawBatch
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.bands import RGB
+from rsfast.imagery.units import Scaling
+from rsfast.kernels import columns
+from rsfast.kernels.raw_batch import RawBatch
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")

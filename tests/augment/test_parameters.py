@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.transforms import v2
 
-from rsfast.augment import columns, reference
 from rsfast.augment.chain import CHAINS, UNITS, Chain
 from rsfast.augment.parameters import draw, soft_targets
+from rsfast.kernels import chain as reference
+from rsfast.kernels import columns
 
 SHAPE = (200, 300, 3)
 UNIFORM = CHAINS["uniform"]

@@ -7,10 +7,11 @@ import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
-from rsfast.augment import columns, reference
 from rsfast.augment.chain import UNITS, Chain
 from rsfast.augment.parameters import draw
-from rsfast.data.raw import RawBatch
+from rsfast.kernels import chain as reference
+from rsfast.kernels import columns
+from rsfast.kernels.raw_batch import RawBatch
 
 
 @pytest.fixture(params=[(16, 16), (13, 22)], ids=str)

@@ -1,17 +1,16 @@
 import sys
-import threading
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from rsfast.augment import threads
 from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import Chain
 from rsfast.augment.parameters import draw
-from rsfast.data.decoding import RGB
-from rsfast.data.raw import RawBatch
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.bands import RGB
+from rsfast.imagery.units import Scaling
+from rsfast.kernels.cpu import threads
+from rsfast.kernels.raw_batch import RawBatch
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and GNU OpenMP's interface")
 
@@ -22,12 +21,6 @@ def three_threads():
     torch.set_num_threads(3)
     yield
     torch.set_num_threads(before)
-
-
-@pytest.fixture(params=["openmp", "python"])
-def either_pool(request, monkeypatch):
-    if request.param == "python":
-        monkeypatch.setattr(threads, "openmp_parallel", lambda: None)
 
 
 def make_batch(_=None):
@@ -42,27 +35,16 @@ def make_batch(_=None):
 
 @linux_only
 def test_the_openmp_pool_is_pytorchs():
-    assert threads.openmp_parallel() is not None
+    assert threads.team() == 3
 
 
-@pytest.mark.usefixtures("either_pool")
-def test_work_runs_on_all_threads_at_once():
-    barrier, arrivals = threading.Barrier(3, timeout=30), []
-    threads.run_on_threads(lambda: arrivals.append(barrier.wait()), at_most=8)
-    assert sorted(arrivals) == [0, 1, 2]
+def test_the_chain_runs_without_openmp(monkeypatch):
+    threaded = make_batch()
+    monkeypatch.setattr(threads, "has_openmp", lambda: False)
+    assert threads.team() == 1
+    assert torch.equal(make_batch(), threaded)
 
 
-@pytest.mark.usefixtures("either_pool")
-@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
-def test_an_error_on_a_thread_reaches_the_caller(error):
-    def work():
-        raise error
-
-    with pytest.raises(error):
-        threads.run_on_threads(work, at_most=3)
-
-
-@pytest.mark.usefixtures("either_pool")
 def test_a_batch_does_not_depend_on_the_thread_count():
     threaded = make_batch()
     torch.set_num_threads(1)

@@ -12,9 +12,9 @@ import torch
 from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import Chain
 from rsfast.augment.parameters import draw, soft_targets
-from rsfast.data.decoding import RGB
-from rsfast.data.raw import RawBatch
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.bands import RGB
+from rsfast.imagery.units import Scaling
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.runtime.graphs import EAGER_CALLS, Replayed
 
 pytest.importorskip("triton")

@@ -11,9 +11,9 @@ from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import CHAINS, UNITS
 from rsfast.augment.parameters import draw
 from rsfast.benchmarks import augment, peer_chains
-from rsfast.data.decoding import RGB
-from rsfast.data.raw import RawBatch
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.bands import RGB
+from rsfast.imagery.units import Scaling
+from rsfast.kernels.raw_batch import RawBatch
 
 CPU = torch.device("cpu")
 NONE = CHAINS["none"]

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from rsfast.augment import numba_kernels
 from rsfast.cli.main import main
+from rsfast.kernels.cpu import chain as numba_kernels
 from tests.small import NET, OTHER_NET
 
 QUICK = "--epochs 1 --batch-size 16 --no-pretrained --device cpu"

@@ -30,7 +30,7 @@ COMMANDS = {
 
 # Each process is forked from one that has done the imports, which take longer than the jobs.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["rsfast.api.reproduce", "rsfast.augment.numba_kernels", "rsfast.cli.main"])
+processes.set_forkserver_preload(["rsfast.api.reproduce", "rsfast.kernels.cpu.chain", "rsfast.cli.main"])
 
 
 def command(line, home, ready):

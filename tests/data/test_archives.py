@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from rsfast.api.data import convert
-from rsfast.data import limits
+from rsfast.imagery import limits
 from rsfast.runtime.errors import RsfastError
 from tests.data.making import assert_holds, class_folders, write_rar
 

@@ -240,14 +240,14 @@ def test_one_scenes_transparency_is_not_stored_as_the_others_near_infrared(cut, 
 
 
 def test_complex_numbers_and_mixed_types_are_refused_once_for_the_scene(cut, tmp_path):
-    with pytest.raises(RsfastError, match=r"^\S*radar\.tif holds complex numbers"):
+    with pytest.raises(RsfastError, match=r"^\S*radar\.tif: holds complex numbers"):
         cut(scenes=save_scene(tmp_path / "radar.tif", np.ones((64, 64, 1), np.complex64)))
     (tmp_path / "stack.vrt").write_text(
         f'<VRTDataset rasterXSize="64" rasterYSize="64"><SRS>{UTM}</SRS>'
         f"<GeoTransform>{','.join(map(str, GRID.to_gdal()))}</GeoTransform>"
         '<VRTRasterBand dataType="Byte"/><VRTRasterBand dataType="UInt16"/></VRTDataset>'
     )
-    with pytest.raises(RsfastError, match=r"stack\.vrt has bands of different value types"):
+    with pytest.raises(RsfastError, match=r"stack\.vrt: has bands of different value types"):
         cut(scenes=tmp_path / "stack.vrt")
 
 
@@ -343,8 +343,7 @@ def test_overlapping_chips_never_land_on_two_sides(cut, tmp_path, features, grid
     data = cut(features, files, stride=stride, name="any")
     assume(data.groups.max() >= 5)
 
-    with scenes_module.reading_scenes() as reader:
-        sides = {scene.name: scene.side for scene in scenes_module.survey_scenes(reader, files, 8)}
+    sides = {scene.name: scene.side for scene in scenes_module.survey_scenes(files, 8)}
 
     def outline(path):
         name, (column, row) = path.partition("/")[0], corner(path)
@@ -373,7 +372,7 @@ def test_overlapping_chips_never_land_on_two_sides(cut, tmp_path, features, grid
         ({"size": 65}, "No chip is left"),
         ({"bands": "nir"}, "no band 'nir'"),
         ({"scenes": "gone.tif"}, "does not exist"),
-        ({"scenes": __file__}, "Give a whole GeoTIFF"),
+        ({"scenes": __file__}, "Give a whole image"),
         ({"labels": "gone.gpkg"}, "does not exist"),
         ({"labels": __file__}, "Give a GeoJSON"),
         ({"labels": [(Point(-900, 0), "a")]}, "No label lies on a scene.*EPSG:32633"),
@@ -391,7 +390,7 @@ def test_scenes_that_cannot_be_used_are_named(cut, tmp_path):
     good = save_scene(tmp_path / "good.tif")
     with pytest.raises(RsfastError, match=r"plain\.tif is not georeferenced"):
         cut(scenes=save_scene(tmp_path / "plain.tif", crs=None))
-    with pytest.raises(RsfastError, match=r"deep\.tif differs from the other scenes: expected uint8"):
+    with pytest.raises(RsfastError, match=r"deep\.tif: expected uint8"):
         cut(
             scenes=[
                 good,
@@ -412,5 +411,5 @@ def test_scenes_that_cannot_be_used_are_named(cut, tmp_path):
             stride=1,
         )
     good.write_bytes(good.read_bytes()[:1000])
-    with pytest.raises(RsfastError, match=r"Cannot read .*good\.tif"):
+    with pytest.raises(RsfastError, match=r"good\.tif: cannot be decoded"):
         cut(scenes=good)

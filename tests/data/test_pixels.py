@@ -7,9 +7,11 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 
 from rsfast.api.data import convert
-from rsfast.data.decoding import RGB, Decoded, decode
 from rsfast.data.images import find_images, read_images
-from rsfast.data.layout import Layout, resize
+from rsfast.imagery import image as imagery
+from rsfast.imagery.bands import RGB
+from rsfast.imagery.decoding import decode
+from rsfast.imagery.fitting import Layout, fit, resize
 from rsfast.runtime.errors import RsfastError
 from tests.data.making import assert_holds, class_folders, noise, raster_folders, save_picture, save_raster
 
@@ -46,7 +48,7 @@ def test_a_turned_image_comes_out_as_pillow_shows_it(format, orientation):
     tags[ExifTags.Base.Orientation] = orientation
     Image.fromarray(noise((5, 9, 3))).save(content, format, exif=tags)
     np.testing.assert_array_equal(
-        decode(content.getvalue()).pixels, ImageOps.exif_transpose(Image.open(content))
+        decode(content.getvalue()).values, ImageOps.exif_transpose(Image.open(content))
     )
 
 
@@ -54,7 +56,7 @@ def test_a_turned_image_comes_out_as_pillow_shows_it(format, orientation):
 def test_jpeg_pixels_are_pillows(options):
     content = io.BytesIO()
     Image.fromarray(noise((37, 51, 3))).save(content, "JPEG", **options)
-    np.testing.assert_array_equal(decode(content.getvalue()).pixels, Image.open(content))
+    np.testing.assert_array_equal(decode(content.getvalue()).values, Image.open(content))
 
 
 @pytest.mark.parametrize("format", ["ffcv", "dali"])
@@ -151,7 +153,7 @@ def test_an_ordinary_jpeg_gets_pillows_pixels_from_the_faster_decoder(exif, monk
         monkeypatch.delattr(Image.Image, "__array_interface__")
     else:
         monkeypatch.delattr(Image, "open")
-    np.testing.assert_array_equal(decode(content.getvalue()).pixels, expected)
+    np.testing.assert_array_equal(decode(content.getvalue()).values, expected)
 
 
 def test_a_jpeg_that_lost_its_middle_is_refused():
@@ -211,13 +213,13 @@ def test_real_files_of_every_format(real_data):
     }
 
     def distance(first, second):
-        return np.abs(images[first].pixels.astype(int) - images[second].pixels).mean()
+        return np.abs(images[first].values.astype(int) - images[second].values).mean()
 
     assert distance("Landscape_1.jpg", "Landscape_6.jpg") < 5
     assert distance("pil_sample_cmyk.jpg", "pil_sample_rgb.jpg") < 5
     for deep in ("basn2c16.png", "rgb-3c-16b.tiff"):
-        assert (images[deep].bands, images[deep].pixels.dtype) == (RGB, np.uint16)
-        assert images[deep].pixels.max() > 255
+        assert (images[deep].bands, images[deep].values.dtype) == (RGB, np.uint16)
+        assert images[deep].values.max() > 255
     assert images["palette-1c-8b.tiff"].bands == images["quad-tile.jpg.tiff"].bands == RGB
 
 
@@ -243,17 +245,17 @@ def test_named_bands_keep_their_names_beside_an_unnamed_alpha_band(tmp_path):
 def test_one_band_without_a_name_leaves_the_others_matched_by_theirs(found, named, positions):
     bands = "blue", "green", "red", "4"
     layout = Layout((1, 1), bands, "uint16", bands)
-    image = Decoded(np.arange(4, dtype=np.uint16).reshape(1, 1, 4), tuple(found.split()), named)
+    image = imagery.Image(np.arange(4, dtype=np.uint16).reshape(1, 1, 4), tuple(found.split()), named)
     if positions:
-        assert layout.conform(image).ravel().tolist() == positions
+        assert fit(image, layout).values.ravel().tolist() == positions
     else:
         with pytest.raises(RsfastError, match="expected 4 bands"):
-            layout.conform(image)
+            fit(image, layout)
 
 
 def test_tags_that_gdal_gives_unasked_yield_to_other_names_and_overrule_none():
     tagged, pixels = ("red", "green", "blue", "4"), np.arange(4, dtype=np.uint8).reshape(1, 1, 4)
     layout = Layout((1, 1), tagged, "uint8", tagged)
-    assert layout.band_positions(Decoded(pixels, ("B2", "B3", "B4", "B8"), named=True)) == [0, 1, 2, 3]
+    assert layout.band_positions(("B2", "B3", "B4", "B8"), named=True) == [0, 1, 2, 3]
     with pytest.raises(RsfastError, match="either order may be the true one"):
-        layout.conform(Decoded(pixels, ("blue", "green", "red", "nir"), named=True))
+        fit(imagery.Image(pixels, ("blue", "green", "red", "nir"), named=True), layout)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from rsfast.api.data import convert
-from rsfast.data.scaling import Scaling, check_scaling, fit_scaling
+from rsfast.data.scaling import fit_scaling
+from rsfast.imagery.units import Scaling, check_scaling
 from rsfast.runtime.errors import RsfastError
 from tests.data.making import class_folders, noise, raster_folders, save_raster
 

@@ -6,9 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rsfast.data.conversion import convert_listing
-from rsfast.data.decoding import Decoded, unnamed_bands
 from rsfast.data.sources.listing import PARTS, Listing, Sample
 from rsfast.data.stores import beton, shards
+from rsfast.imagery.bands import unnamed_bands
+from rsfast.imagery.image import Image
 from rsfast.runtime.errors import RsfastError
 
 rows = st.tuples(st.sampled_from(["a", "é", "水"]), st.sampled_from(PARTS), st.booleans())
@@ -31,7 +32,7 @@ def test_every_bit_and_label_comes_back(tmp_path_factory, format, dtype, shape, 
     samples, expected = [], []
     for number, (label, part, usable) in enumerate(rows):
         pixels = np.frombuffer(random.bytes(size), dtype).reshape(shape)  # NaNs and infinities too
-        decode = partial(Decoded, pixels, unnamed_bands(shape[2])) if usable else broken
+        decode = partial(Image, pixels, unnamed_bands(shape[2])) if usable else broken
         samples.append(Sample(str(number), decode, label, part))
         expected += [(str(number), pixels.tobytes(), label, part)] * usable
 

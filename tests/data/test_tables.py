@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from rsfast.api.data import convert, open_dataset
+from rsfast.api.data import convert
+from rsfast.data.dataset import open_dataset
 from rsfast.data.splits import make_split
 from rsfast.runtime.errors import RsfastError
 from tests.data.making import assert_holds, class_folders

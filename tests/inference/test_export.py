@@ -17,13 +17,13 @@ from rsfast import RsfastError
 from rsfast.augment.augmenter import scaled
 from rsfast.cli.main import app
 from rsfast.data.generated import write_scenes
-from rsfast.data.raw import RawBatch
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.units import Scaling
 from rsfast.inference.exporting import graph as graphs
 from rsfast.inference.exporting import int8, quantising
 from rsfast.inference.exporting.samples import made_up_pixels
 from rsfast.inference.exporting.sessions import Session
 from rsfast.inference.probes import random_images
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import read_model, save_model
 from rsfast.models.network import build_network

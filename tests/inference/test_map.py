@@ -36,7 +36,8 @@ from rsfast import RsfastError
 from rsfast.benchmarks.subjects import subject
 from rsfast.cli.main import app
 from rsfast.data.combined import CombinedDataset
-from rsfast.data.scaling import Scaling, fit_scaling
+from rsfast.data.scaling import fit_scaling
+from rsfast.imagery.units import Scaling
 from rsfast.inference import frozen
 from rsfast.inference.mapping import mapper, outlines
 from rsfast.inference.mapping.cells import Axis, Block
@@ -589,7 +590,13 @@ def test_bad_scenes_are_refused_and_leave_nothing(make_map, scene, tmp_path):
     write_scene(tmp_path / "deep.tif", picture(40, 40).astype(np.uint16))
     rasterio.open(tmp_path / "radar.tif", "w", "GTiff", 40, 40, 3, dtype="complex_int16", **UTM).close()
     before = set(tmp_path.iterdir())
-    messages = {"no": "no file", "text": "be opened", "cut": "damaged", "raw": "gdalwarp", "deep": "uint8"}
+    messages = {
+        "no": "no file",
+        "text": "be decoded",
+        "cut": "be decoded",
+        "raw": "gdalwarp",
+        "deep": "uint8",
+    }
     messages["radar"] = "complex numbers"
     for name, message in messages.items():
         with pytest.raises(RsfastError, match=message):

@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 import rsfast
-from rsfast.augment import numba_kernels, routes
+from rsfast.augment import routes
 from rsfast.benchmarks.subjects import subject
 from rsfast.data.loaders import open_loader
 from rsfast.data.loaders.native import ResidentLoader, StreamingLoader
 from rsfast.inference import precision
 from rsfast.inference.frozen import freeze
 from rsfast.inference.probes import random_images
+from rsfast.kernels.cpu import chain as numba_kernels
 from rsfast.models.network import Network
 from rsfast.runtime import discovery
 from rsfast.runtime.device import choose_runtime, fused_kernel_obstacle

@@ -14,10 +14,10 @@ from torch import nn
 
 import rsfast
 from rsfast.benchmarks.subjects import subject
-from rsfast.training.cpu.batch_norm import BatchNormAct
-from rsfast.training.cpu.depthwise import Depthwise
-from rsfast.training.cpu.swap import _in_fp32, obstacle, with_cpu_kernels
-from rsfast.training.cpu.vectors import LANES
+from rsfast.kernels.cpu.batch_norm import BatchNormAct
+from rsfast.kernels.cpu.depthwise import Depthwise
+from rsfast.kernels.cpu.swap import _in_fp32, obstacle, with_cpu_kernels
+from rsfast.kernels.cpu.vectors import LANES
 from tests.small import NET, QUICK
 
 # Not by `obstacle()`: if a release of PyTorch turned the kernels off, their tests would only skip.

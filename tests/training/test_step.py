@@ -11,12 +11,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from rsfast.augment.chain import CHAINS
 from rsfast.benchmarks.subjects import subject
 from rsfast.inference.frozen import freeze
+from rsfast.kernels.cpu import swap
 from rsfast.recipes.recipe import FAST
 from rsfast.recipes.start import start_model
 from rsfast.recipes.study import Study
 from rsfast.runtime.device import Runtime, choose_runtime
 from rsfast.training import step as step_module
-from rsfast.training.cpu import swap
 from rsfast.training.planning import Plan
 from rsfast.training.step import Step, Teaching
 from rsfast.training.teacher_logits import TeacherLogits

@@ -1,7 +1,6 @@
 """From scenes and labels to the chips that are worth storing, each in its spatial block."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,10 +10,8 @@ from rsfast.data.chipping.blocks import draw_blocks
 from rsfast.data.chipping.labels import Layer
 from rsfast.data.chipping.overlaps import relate
 from rsfast.data.chipping.placing import contradicted, place_chips
-from rsfast.data.chipping.rasters import band_taken_from_alpha
-from rsfast.data.chipping.scenes import Scene, SceneReader
+from rsfast.data.chipping.scenes import ChipScene
 from rsfast.data.chipping.shapes import bounds_of, crs_name
-from rsfast.data.layout import valid
 from rsfast.data.parallel import try_each
 from rsfast.data.sources.listing import Listing, Sample
 from rsfast.data.survey import choose_layout
@@ -23,16 +20,11 @@ from rsfast.runtime.errors import RsfastError
 
 
 def list_chips(
-    reader: SceneReader,
-    scenes: Sequence[Scene],
-    layers: Sequence[Layer],
-    size: int,
-    stride: int,
-    bands: Sequence[str],
+    scenes: Sequence[ChipScene], layers: Sequence[Layer], size: int, stride: int, bands: Sequence[str]
 ) -> Listing:
     names, labels = np.unique(np.concatenate([layer.labels for layer in layers]), return_inverse=True)
     chips, conflicts = _place(scenes, layers, labels, stride / size)
-    selection = _Selection(reader, scenes, names, chips)
+    selection = _Selection(scenes, names, chips)
     selection.drop(conflicts, "are claimed by another class too", "Mend the labels, or give a smaller --size")
     selection.drop(selection.beyond_edge(), "reach beyond their scene", "Give a smaller --size")
     selection.drop(selection.mostly_missing(size, bands), "are mostly nodata", "Check the nodata value")
@@ -53,10 +45,8 @@ def list_chips(
 class _Selection:
     """The chips that are still in the running, and the paths of those that are not."""
 
-    def __init__(
-        self, reader: SceneReader, scenes: Sequence[Scene], names: np.ndarray, chips: np.ndarray
-    ) -> None:
-        self._reader, self._scenes, self._names = reader, scenes, names
+    def __init__(self, scenes: Sequence[ChipScene], names: np.ndarray, chips: np.ndarray) -> None:
+        self._scenes, self._names = scenes, names
         self.chips = chips
         self.skipped: list[str] = []
 
@@ -80,22 +70,14 @@ class _Selection:
         return ((corners < 0) | (corners > limits[self.chips["scene"]])).any(axis=1)
 
     def mostly_missing(self, size: int, bands: Sequence[str]) -> np.ndarray:
-        """A pixel is missing if it is masked, or if none of the bands to be kept has a value."""
         layout = choose_layout(self.samples(), size, bands, None)
 
         def check(chip: tuple[int, ...]) -> bool:
             number, row, column, *_ = chip
-            scene = self._scenes[number]
-            image = self._reader.chip(scene, column, row)
-            try:
-                pixels = replace(layout, size=(scene.side, scene.side)).conform(image)
-            except RsfastError as error:
-                raise RsfastError(f"{scene.path} differs from the other scenes: {error}") from error
-            known = valid(pixels, image.nodata)
-            has_value = np.full(pixels.shape[:2], True) if known.all() else known.any(axis=2)
-            if (has_value & self._reader.shown(scene, column, row, image)).mean() < 0.5:
+            scene = self._scenes[number].open()
+            if scene.fitted(self._scenes[number].window(column, row), layout).has_data.mean() < 0.5:
                 return True
-            if band := band_taken_from_alpha(layout, image):
+            if band := layout.band_taken_from_alpha(scene.bands, scene.named):
                 raise RsfastError(
                     f"{scene.path} has transparency where the other scenes have band {band}. Leave out that "
                     "scene, or choose the other bands with --bands."
@@ -113,12 +95,11 @@ class _Selection:
 
     def _sample(self, number: int, row: int, column: int, label: int, shape: int) -> Sample:
         scene = self._scenes[number]
-        decode = partial(self._reader.chip, scene, column, row)
-        return Sample(f"{scene.name}/x{column}_y{row}", decode, self._names[label])
+        return Sample(f"{scene.name}/x{column}_y{row}", partial(scene.chip, column, row), self._names[label])
 
 
 def _place(
-    scenes: Sequence[Scene], layers: Sequence[Layer], labels: np.ndarray, step: float
+    scenes: Sequence[ChipScene], layers: Sequence[Layer], labels: np.ndarray, step: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The chips, `step` of their side apart, in the order that reads fastest; and which are contradicted."""
     firsts = np.cumsum([0, *(len(layer.labels) for layer in layers[:-1])])
@@ -147,7 +128,7 @@ def _place(
     return np.concatenate(placed), np.concatenate(conflicts)
 
 
-def _apart(scene: Scene, layer: Layer) -> str:
+def _apart(scene: ChipScene, layer: Layer) -> str:
     theirs, ours = (
         ", ".join(f"{edge:.7g}" for edge in bounds)
         for bounds in (shapely.total_bounds(layer.shapes.geometries), bounds_of(scene.grid))

@@ -7,13 +7,13 @@ import shapely
 from rasterio import CRS
 
 from rsfast.data.chipping.placing import squares
-from rsfast.data.chipping.scenes import Scene
+from rsfast.data.chipping.scenes import ChipScene
 from rsfast.data.chipping.shapes import Shapes, moved
 
 TOUCHING = 0.001  # pixels: chips that only share an edge do not overlap
 
 
-def relate(scenes: Sequence[Scene], chips: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def relate(scenes: Sequence[ChipScene], chips: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each chip's place, and the pairs of chips that overlap, as two rows.
 
     No one CRS suits all scenes. So a place is the first scene that holds the chip's centre, then the

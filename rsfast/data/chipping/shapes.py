@@ -9,7 +9,7 @@ from rasterio import CRS, Affine
 from rasterio._err import CPLE_BaseError  # what PROJ's refusals arrive as
 from rasterio.warp import transform, transform_bounds
 
-from rsfast.data.ground import Grid
+from rsfast.imagery.ground import Grid
 from rsfast.runtime.errors import RsfastError
 
 LON_LAT = CRS.from_epsg(4326)

@@ -10,7 +10,7 @@ from rsfast.data.dataset import Dataset
 from rsfast.data.loaders.dali import DaliLoader
 from rsfast.data.loaders.ffcv import FfcvLoader
 from rsfast.data.loaders.native import open_native
-from rsfast.data.raw import RawBatch
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.runtime.errors import RsfastError
 
 

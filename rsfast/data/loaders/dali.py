@@ -8,8 +8,8 @@ import torch
 
 from rsfast.data.dataset import Dataset
 from rsfast.data.parallel import cores
-from rsfast.data.raw import RawBatch
 from rsfast.data.stores.shards import ShardStore
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.runtime.errors import require
 
 

@@ -10,8 +10,8 @@ import torch
 from rsfast.data.dataset import Dataset
 from rsfast.data.loaders.staging import Staging
 from rsfast.data.parallel import cores
-from rsfast.data.raw import RawBatch
 from rsfast.data.stores.beton import BetonStore
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.runtime.errors import RsfastError, require
 
 

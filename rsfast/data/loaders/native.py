@@ -13,8 +13,8 @@ import torch
 from rsfast.data.dataset import Dataset
 from rsfast.data.loaders.staging import SLOTS, Staging
 from rsfast.data.parallel import cores
-from rsfast.data.raw import RawBatch
 from rsfast.data.stores.beton import BetonStore
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.runtime.memory import free_bytes
 
 RESIDENT_SHARE = 0.25  # of the GPU's free memory; the rest is for the models

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from rsfast.data.dataset import Dataset
-from rsfast.data.raw import RawBatch
+from rsfast.kernels.raw_batch import RawBatch
 
 SLOTS = 4  # one in use, one being copied, two being filled
 

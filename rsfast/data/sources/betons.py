@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from rsfast.data.decoding import Decoded, decode, storable, unnamed_bands
-from rsfast.data.limits import check_file_size
 from rsfast.data.sources.listing import Listing, Sample
 from rsfast.data.stores import beton
+from rsfast.imagery.bands import unnamed_bands
+from rsfast.imagery.decoding import decode
+from rsfast.imagery.image import Image, storable
+from rsfast.imagery.limits import check_file_size
 from rsfast.runtime.errors import RsfastError
 
 
@@ -27,7 +29,7 @@ def list_beton(path: Path) -> Listing:
     except (OSError, ValueError, KeyError) as error:
         raise RsfastError(f"Cannot use {path} as an FFCV file: {error}. Write it again.") from error
 
-    def read(index: int) -> Decoded:
+    def read(index: int) -> Image:
         record = records[index]
         size = sizes[int(record["offset"])]
         check_file_size(size)
@@ -40,7 +42,7 @@ def list_beton(path: Path) -> Listing:
         pixels = np.atleast_3d(content.view(dtype).reshape(shape))
         if array and len(shape) == 3 and shape[0] < shape[2]:  # bands first, as PyTorch has them
             pixels = pixels.transpose(1, 2, 0)
-        return Decoded(storable(pixels), unnamed_bands(pixels.shape[2]))
+        return Image(storable(pixels), unnamed_bands(pixels.shape[2]))
 
     samples = [
         Sample(f"{path.name}/{index}", partial(read, index), str(label)) for index, label in enumerate(labels)

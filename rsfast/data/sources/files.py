@@ -16,8 +16,9 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from rsfast.data.decoding import SIDECAR_SUFFIXES, Decoded, Sidecars, decode
-from rsfast.data.limits import check_expansion, check_file_size
+from rsfast.imagery.decoding import SIDECAR_SUFFIXES, Sidecars, decode
+from rsfast.imagery.image import Image
+from rsfast.imagery.limits import check_expansion, check_file_size
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import home
 
@@ -53,7 +54,7 @@ class ImageFile(NamedTuple):
         )
         return cls(str(path), partial(_read_file, str(path)), sidecars)
 
-    def decode(self) -> Decoded:
+    def decode(self) -> Image:
         try:
             if not (content := self.read()):
                 raise RsfastError("the file is empty.")

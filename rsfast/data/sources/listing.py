@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from rsfast.data.decoding import Decoded
+from rsfast.imagery.image import Image
 from rsfast.runtime.errors import RsfastError
 
 PARTS = ("train", "validation", "test")
@@ -16,7 +16,7 @@ PART_BY_SPELLING = {
 
 class Sample(NamedTuple):
     path: str
-    decode: Callable[[], Decoded]
+    decode: Callable[[], Image]
     label: str
     part: str = ""  # one of PARTS, if the source comes split
     group: str = ""

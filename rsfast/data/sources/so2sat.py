@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rsfast.data.decoding import RGB, Decoded
-from rsfast.data.layout import band_key
 from rsfast.data.sources.listing import PART_BY_SPELLING, Listing, Sample
+from rsfast.imagery.bands import RGB, band_key
+from rsfast.imagery.image import Image
 from rsfast.runtime.errors import RsfastError
 
 CLASSES = (
@@ -73,7 +73,7 @@ def _samples(path: Path, bands: tuple[str, ...]) -> list[Sample]:
     ]
 
 
-def _patch(sensors: list[Any], row: int, bands: tuple[str, ...]) -> Decoded:
+def _patch(sensors: list[Any], row: int, bands: tuple[str, ...]) -> Image:
     try:
         optical, *radar = (sensor[row] for sensor in sensors)
     except OSError as error:
@@ -82,4 +82,4 @@ def _patch(sensors: list[Any], row: int, bands: tuple[str, ...]) -> Decoded:
         pixels = (optical[..., 2::-1] * RGB_GAIN).clip(0, 255).astype(np.uint8)
     else:
         pixels = np.concatenate([optical, *radar], axis=2, dtype=np.float32)
-    return Decoded(pixels, bands, named=True, original=optical)
+    return Image(pixels, bands, named=True, original=optical)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from rsfast.data.layout import Layout
+from rsfast.imagery.fitting import Layout
 
 FILE_NAME = "data.beton"
 VERSION = 2

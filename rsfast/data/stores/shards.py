@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from rsfast.data.decoding import decode
-from rsfast.data.layout import Layout
+from rsfast.imagery.decoding import decode
+from rsfast.imagery.fitting import Layout
 
 INDEX_VERSION = "v1.2"
 SHARD_BYTES = 256 << 20
@@ -38,7 +38,7 @@ class ShardStore:
 
     def read(self, index: int) -> np.ndarray:
         content = self.payload(index).tobytes()
-        return decode(content).pixels if self._compressed else np.load(io.BytesIO(content))
+        return decode(content).values if self._compressed else np.load(io.BytesIO(content))
 
 
 class ShardWriter:

@@ -7,9 +7,9 @@ import torch
 
 from rsfast.augment.augmenter import scaled
 from rsfast.data.dataset import Dataset
-from rsfast.data.raw import RawBatch
 from rsfast.inference.exporting.samples import at_most, made_up_pixels, pixels_of
 from rsfast.inference.exporting.sessions import Session
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.agreement import relative_error
 from rsfast.runtime.errors import RsfastError

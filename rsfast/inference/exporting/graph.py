@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from rsfast.data.scaling import Scaling
+from rsfast.imagery.units import Scaling
 from rsfast.inference.exporting.tracing import trace
 from rsfast.inference.folding import fold_batch_norms
 from rsfast.inference.probes import random_images

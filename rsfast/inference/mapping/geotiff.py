@@ -13,7 +13,7 @@ import rasterio.shutil
 from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 
-from rsfast.data.ground import Grid
+from rsfast.imagery.ground import Grid
 from rsfast.inference.mapping.cells import Block
 from rsfast.inference.mapping.labelling import Labelled
 from rsfast.inference.mapping.legend import class_colours, printable

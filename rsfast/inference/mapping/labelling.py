@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from rsfast.augment.augmenter import scaled
-from rsfast.data.ground import pixel_areas
-from rsfast.data.raw import RawBatch
+from rsfast.imagery.fitting import Layout
+from rsfast.imagery.ground import pixel_areas
+from rsfast.imagery.scene import Scene
 from rsfast.inference.frozen import Frozen
 from rsfast.inference.mapping.cells import Block
-from rsfast.inference.mapping.scene import Scene
+from rsfast.kernels.raw_batch import RawBatch
 from rsfast.models.classifier import Card
 from rsfast.runtime.device import Runtime
 
@@ -43,8 +44,8 @@ class Labelled(NamedTuple):
     mostly_empty: np.ndarray
 
 
-def cut(scene: Scene, block: Block, min_data: float) -> Cut:
-    values, has_data = scene.read(block.in_scene)
+def cut(scene: Scene, layout: Layout, block: Block, min_data: float) -> Cut:
+    values, has_data = scene.fitted(block.in_scene, layout)
     rows, columns = block
     counts = np.reshape([np.count_nonzero(has_data[core]) for core in block.cores()], block.shape)
     shares = counts / np.outer(rows.cores.lengths, columns.cores.lengths)
@@ -56,12 +57,14 @@ def cut(scene: Scene, block: Block, min_data: float) -> Cut:
     return Cut(mapped, windows, pixels, square_metres, shares[mapped] < 0.5)
 
 
-def cut_ahead(scene: Scene, blocks: Sequence[Block], min_data: float) -> Generator[Cut, None, None]:
+def cut_ahead(
+    scene: Scene, layout: Layout, blocks: Sequence[Block], min_data: float
+) -> Generator[Cut, None, None]:
     """Each block in turn, while a thread reads the next. Close this before the scene."""
     pending: deque[Future[Cut]] = deque()
     with ThreadPoolExecutor(1) as reader:
         for block in blocks:
-            pending.append(reader.submit(cut, scene, block, min_data))
+            pending.append(reader.submit(cut, scene, layout, block, min_data))
             if len(pending) > BLOCKS_READ_AHEAD:
                 yield pending.popleft().result()
         while pending:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
 from hashlib import file_digest
@@ -11,8 +11,11 @@ from pathlib import Path
 import numpy as np
 import torch
 import xxhash
+from rasterio.windows import Window
 
-from rsfast.data.ground import pixel_metres
+from rsfast.data.parallel import cores
+from rsfast.imagery.ground import pixel_metres
+from rsfast.imagery.scene import Scene, files_of, reading_scenes
 from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring, is_large_job
 from rsfast.inference.mapping.cells import Axis, Block
 from rsfast.inference.mapping.geotiff import stored_summary, write_map
@@ -21,7 +24,6 @@ from rsfast.inference.mapping.legend import write_gdal_names, write_qgis_style
 from rsfast.inference.mapping.outlines import write_outlines
 from rsfast.inference.mapping.outputs import Outputs
 from rsfast.inference.mapping.preview import write_preview
-from rsfast.inference.mapping.scene import Scene, files_of, open_scene
 from rsfast.inference.mapping.suitability import doubts_about
 from rsfast.inference.mapping.summary import Summary, add_up
 from rsfast.inference.mapping.workspace import Workspace, open_workspace
@@ -66,10 +68,11 @@ class Mapper:
 
     def map(self, path: Path, outputs: Outputs, options: Options) -> Summary:
         """Write whatever `outputs` still lack."""
-        files = files_of(path)
-        outputs.check_against(files)
-        outputs.check_replaceable()
-        with self.open(path) as scene:
+        with reading_scenes(cores()), closing(Scene(path)) as scene:
+            files = files_of(path)
+            outputs.check_against(files)
+            outputs.check_replaceable()
+            scene.fitted(Window(0, 0, 1, 1), self._layout)  # so that wrong bands fail before any work
             if outputs.geojson and pixel_metres(scene.grid) is None:
                 raise RsfastError(
                     f"GeoJSON needs longitudes and latitudes, and {path} has no place on the Earth. "
@@ -85,15 +88,12 @@ class Mapper:
                 _write_companions(outputs, summary)
         return summary
 
-    def open(self, path: Path) -> AbstractContextManager[Scene]:
-        return open_scene(path, self._layout)
-
     def plan(self, scene: Scene, stride: int | None = None) -> tuple[Block, list[Block]]:
         """All the cells, and the blocks that they are worked in."""
         sides = zip((scene.grid.height, scene.grid.width), self._layout.size, strict=True)
         whole = Block(*(Axis.whole(length, window, stride or window) for length, window in sides))
         most_cells = BATCHES_PER_BLOCK * batch_size_for(self._model, self._runtime, whole.size)
-        most_pixels = MOST_BLOCK_BYTES // scene.pixel_bytes
+        most_pixels = MOST_BLOCK_BYTES // (scene.value_bytes * len(self._layout.bands))
         return whole, whole.split(min(most_cells, MOST_BLOCK_CELLS), most_pixels, scene.tile_height)
 
     def _make_map(
@@ -132,7 +132,7 @@ class Mapper:
         frozen = partial(self._frozen, batch_size, cells, options.tta)
         label = Labeller(frozen, self._model.card, self._runtime, batch_size)
         with (
-            closing(cut_ahead(scene, list(left.values()), options.min_data)) as cuts,
+            closing(cut_ahead(scene, self._layout, list(left.values()), options.min_data)) as cuts,
             progress("Mapping", cells, done) as advance,
         ):
             for index, cut in zip(left, cuts, strict=True):

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from rasterio.windows import Window
 
-from rsfast.data.chipping.rasters import probes
-from rsfast.data.ground import pixel_metres
-from rsfast.data.scaling import check_scaling
+from rsfast.imagery.ground import pixel_metres
+from rsfast.imagery.raster import probes
+from rsfast.imagery.scene import Scene
+from rsfast.imagery.units import check_scaling
 from rsfast.inference.mapping.cells import Block
-from rsfast.inference.mapping.scene import Scene
 from rsfast.models.classifier import Card
 
 MOST_PIXEL_RATIO = 1.5
@@ -22,7 +22,7 @@ def doubts_about(scene: Scene, card: Card, blocks: Sequence[Block]) -> list[str]
     doubts = [
         _size_doubt(scene, card),
         _ground_doubt(scene, card),
-        _band_doubt(scene),
+        _band_doubt(scene, card),
         _value_doubt(scene, card, blocks),
     ]
     return [doubt for doubt in doubts if doubt]
@@ -49,23 +49,23 @@ def _ground_doubt(scene: Scene, card: Card) -> str | None:
     )
 
 
-def _band_doubt(scene: Scene) -> str | None:
+def _band_doubt(scene: Scene, card: Card) -> str | None:
     """No refusal, since a saturated band looks the same."""
-    if not scene.band_taken_from_alpha:
+    if not (band := card.layout.band_taken_from_alpha(scene.bands, scene.named)):
         return None
     return (
-        f"The scene seems to have transparency where the model expects band {scene.band_taken_from_alpha}. "
+        f"The scene seems to have transparency where the model expects band {band}. "
         "Expect wrong classes; give a scene that has that band."
     )
 
 
 def _value_doubt(scene: Scene, card: Card, blocks: Sequence[Block]) -> str | None:
-    sample = np.concatenate([_sample(scene, probe) for probe in probes(scene.grid, PROBE_SIDE)])
+    sample = np.concatenate([_sample(scene, card, probe) for probe in probes(scene.grid, PROBE_SIDE)])
     if not sample.size:  # the data may lie between the probes
-        sample = next(filter(len, (_sample(scene, block.in_scene) for block in blocks)), sample)
+        sample = next(filter(len, (_sample(scene, card, block.in_scene) for block in blocks)), sample)
     if not sample.size:
         return "The scene has no data, so the map is empty. Check its nodata value and its mask."
-    check_scaling(card.scaling, sample, scene.name)
+    check_scaling(card.scaling, sample, str(scene.path))
     low, high = np.array([card.scaling.low, card.scaling.high])
     least, middle, most = np.percentile(np.nan_to_num(sample).astype(np.float64), (1, 50, 99), axis=0)
     clipped = (middle < low) | (middle > high)
@@ -79,7 +79,7 @@ def _value_doubt(scene: Scene, card: Card, blocks: Sequence[Block]) -> str | Non
     )
 
 
-def _sample(scene: Scene, window: Window) -> np.ndarray:
-    values, has_data = scene.read(window)
+def _sample(scene: Scene, card: Card, window: Window) -> np.ndarray:
+    values, has_data = scene.fitted(window, card.layout)
     known = values[has_data]
     return known[:: max(1, len(known) // SAMPLED_PIXELS)]

@@ -5,9 +5,9 @@ from timm.models._efficientnet_blocks import DepthwiseSeparableConv, InvertedRes
 from torch import nn
 
 from rsfast.inference.folding import fold_batch_norms
-from rsfast.inference.fused.depthwise import Depthwise
-from rsfast.inference.fused.gate import Gate
-from rsfast.inference.fused.pointwise import Pointwise
+from rsfast.kernels.gpu.depthwise import Depthwise
+from rsfast.kernels.gpu.gate import Gate
+from rsfast.kernels.gpu.pointwise import Pointwise
 
 EFFICIENT = {"act_layer": nn.SiLU, "se_layer": SqueezeExcite}
 

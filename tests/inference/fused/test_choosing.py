@@ -15,11 +15,11 @@ pytest.importorskip("triton")
 
 from rsfast.benchmarks.subjects import subject
 from rsfast.inference.folding import fold_batch_norms
-from rsfast.inference.fused import memory
-from rsfast.inference.fused.blocks import FusedBlock, Stages
-from rsfast.inference.fused.engines import fastest_on_gpu
-from rsfast.inference.fused.fusing import fuse_blocks
 from rsfast.inference.probes import random_images
+from rsfast.kernels.gpu import autotune_cache as memory
+from rsfast.kernels.gpu.blocks import FusedBlock, Stages
+from rsfast.kernels.gpu.engines import fastest_on_gpu
+from rsfast.kernels.gpu.fusing import fuse_blocks
 from rsfast.runtime import budget
 from rsfast.runtime.agreement import relative_error
 from rsfast.runtime.budget import Budget

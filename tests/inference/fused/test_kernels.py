@@ -8,9 +8,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from rsfast.inference.fused.depthwise import PatchTile
-from rsfast.inference.fused.health import check_kernels
-from rsfast.inference.fused.pointwise import ProductTile
+from rsfast.kernels.gpu.depthwise import PatchTile
+from rsfast.kernels.gpu.health import check_kernels
+from rsfast.kernels.gpu.pointwise import ProductTile
 from rsfast.runtime.agreement import MOST_ERROR, relative_error
 from tests.augment.test_kernels import GUARD, SENTINEL
 from tests.inference.fused.making import depthwise, gate, pointwise

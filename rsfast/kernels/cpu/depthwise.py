@@ -8,20 +8,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rsfast.training.cpu.launch import (
+from rsfast.kernels.cpu.channels import (
     Activations,
-    Floats,
     add_up,
     block_start,
     blocked_zeros,
     empty_channels_last,
-    kernel,
     nhwc,
-    serial,
-    share_out,
-    team,
 )
-from rsfast.training.cpu.vectors import LANES, load, splat, store
+from rsfast.kernels.cpu.threads import Floats, kernel, serial, share_out, team
+from rsfast.kernels.cpu.vectors import LANES, load, splat, store
 
 PIXELS = 64  # about this many are visited for every tap while they are in the cache
 

@@ -1,4 +1,4 @@
-"""Putting the kernels into a network."""
+"""Putting the training kernels into a network. The layers that they replace are their reference."""
 
 import copy
 from collections.abc import Callable
@@ -11,10 +11,10 @@ from timm.models._efficientnet_blocks import DepthwiseSeparableConv, InvertedRes
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rsfast.augment.threads import openmp_parallel
-from rsfast.training.cpu.batch_norm import Activation, BatchNormAct
-from rsfast.training.cpu.depthwise import Depthwise, axis
-from rsfast.training.cpu.vectors import LANES
+from rsfast.kernels.cpu.batch_norm import Activation, BatchNormAct
+from rsfast.kernels.cpu.depthwise import Depthwise, axis
+from rsfast.kernels.cpu.threads import has_openmp
+from rsfast.kernels.cpu.vectors import LANES
 
 ACTIVATIONS = {
     nn.Identity: Activation(),
@@ -29,7 +29,7 @@ def obstacle() -> str | None:
     """Why this machine cannot use the kernels."""
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return "they are written for x86 processors with AVX2 or AVX-512"
-    return None if openmp_parallel() else "this PyTorch does not run on GNU OpenMP"
+    return None if has_openmp() else "this PyTorch does not run on GNU OpenMP"
 
 
 def with_cpu_kernels(network: nn.Module) -> nn.Module:

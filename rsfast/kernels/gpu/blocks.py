@@ -9,9 +9,9 @@ from timm.layers import Conv2dSame
 from timm.models._efficientnet_blocks import DepthwiseSeparableConv, InvertedResidual, SqueezeExcite
 from torch import Tensor, nn
 
-from rsfast.inference.fused.depthwise import Depthwise, PatchTile, output_size, patches_per_image
-from rsfast.inference.fused.gate import Gate
-from rsfast.inference.fused.pointwise import Pointwise, ProductTile
+from rsfast.kernels.gpu.depthwise import Depthwise, PatchTile, output_size, patches_per_image
+from rsfast.kernels.gpu.gate import Gate
+from rsfast.kernels.gpu.pointwise import Pointwise, ProductTile
 
 BLOCK_TYPES = InvertedResidual, DepthwiseSeparableConv
 

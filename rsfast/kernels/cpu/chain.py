@@ -8,8 +8,6 @@ Numba widens a float32 that meets a Python number, hence all the `f32` casts. An
 where the test for a negative one would stop vectorisation.
 """
 
-from collections.abc import Callable
-from math import prod
 from typing import Any, NamedTuple
 
 import numba
@@ -19,17 +17,25 @@ from numpy import float32 as f32
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rsfast.augment import columns
-from rsfast.augment.reference import FLAT_SPAN, LUMA
-from rsfast.augment.simd import LANES, prefetch_for_write, sample_bands, sample_triples
-from rsfast.augment.threads import run_on_threads
-from rsfast.data.raw import RawBatch
+from rsfast.kernels import columns
+from rsfast.kernels.chain import FLAT_SPAN, LUMA
+from rsfast.kernels.cpu.threads import KERNEL_OPTIONS, Floats, serial, share_out, team
+from rsfast.kernels.cpu.vectors import Vector, loading, prefetch_for_write, shuffling, store
+from rsfast.kernels.raw_batch import RawBatch
 
 BORDER = 2  # black lines above and below a canvas, and black pixels at either side
 CACHE_LINE = 16  # in floats
-VALUES_PER_TASK = 150_000  # enough work to hide a call from Python
+LANES = 4  # pixels, or bands, that are sampled at once
 
-Floats = NDArray[np.float32]
+_load_four, _load_eight = loading(LANES), loading(2 * LANES)
+_join_eights, _join_sixteens = shuffling(range(16)), shuffling(range(32))
+# For four RGB pixels. Each has eight lanes, which start with its left tap and its right one.
+_PIXELS_AND_BANDS = [divmod(lane % 12, 3) for lane in range(16)]
+_left_taps = shuffling(8 * pixel + band for pixel, band in _PIXELS_AND_BANDS)
+_right_taps = shuffling(8 * pixel + band + 3 for pixel, band in _PIXELS_AND_BANDS)
+_for_each_band = shuffling(pixel for pixel, _ in _PIXELS_AND_BANDS)
+_for_each_tap = shuffling(lane // 8 for lane in range(32))
+
 Size = tuple[int, int, int]  # height, width, bands
 
 
@@ -46,6 +52,8 @@ class _Source(NamedTuple):
 
 
 class _Scratch(NamedTuple):
+    """One thread's canvases or, with one more axis in front, every thread's."""
+
     uncropped: Floats  # without lines when there is no crop
     upright: Floats
     rotated: Floats
@@ -63,74 +71,73 @@ class _Axis(NamedTuple):
 
 
 def scale(raw: RawBatch, low: Tensor, gain: Tensor) -> Tensor:
-    source = _Source.of(raw, low, gain)
-    return _fill_batch(len(raw.offsets), raw.shape, _scale_images, lambda: (source,))
+    out = _empty_batch(len(raw.offsets), raw.shape)
+    _scale_batch(team(), _Source.of(raw, low, gain), out)
+    return torch.from_numpy(out).view(-1, *raw.shape)
 
 
 def augment(
     raw: RawBatch, table: Tensor, low: Tensor, gain: Tensor, crop_size: tuple[int, int] | None, rgb: bool
 ) -> Tensor:
-    source, rows = _Source.of(raw, low, gain), table.numpy()
     height, width, bands = size = (*(crop_size or raw.shape[:2]), raw.shape[2])
-
-    def arguments() -> tuple[Any, ...]:
-        uncropped = _canvas(*raw.shape) if crop_size else np.empty((0, 0), f32)
-        canvases = (_canvas(lines, width, bands) for lines in (height, height, 0))
-        return source, rows, size, rgb, _Scratch(uncropped, *canvases)
-
-    return _fill_batch(len(rows), size, _augment_images, arguments)
+    threads, out = team(), _empty_batch(len(table), size)
+    uncropped = _canvases(threads, *raw.shape) if crop_size else np.empty((threads, 0, 0), f32)
+    scratch = _Scratch(uncropped, *(_canvases(threads, lines, width, bands) for lines in (height, height, 0)))
+    _augment_batch(threads, _Source.of(raw, low, gain), table.numpy(), size, rgb, scratch, out)
+    return torch.from_numpy(out).view(-1, *size)
 
 
-def _fill_batch(
-    count: int, size: Size, kernel: Callable[..., None], thread_arguments: Callable[[], tuple[Any, ...]]
-) -> Tensor:
-    # NumPy asks for huge pages and PyTorch does not; faulting in small ones costs more than the chain.
-    out = np.empty((count, size[0], size[1] * size[2]), f32)
-    step = -(-VALUES_PER_TASK // prod(size))
-    starts = range(0, count, step)
-    queue = iter(starts)
-
-    def work() -> None:
-        arguments = thread_arguments()
-        for start in queue:
-            kernel(*arguments, out, start, min(start + step, count))
-
-    run_on_threads(work, at_most=len(starts))
-    return torch.from_numpy(out).view(count, *size)
+def _empty_batch(count: int, size: Size) -> Floats:
+    """NumPy asks for huge pages and PyTorch does not; faulting in small ones costs more than the chain."""
+    return np.empty((count, size[0], size[1] * size[2]), f32)
 
 
-def _canvas(height: int, width: int, bands: int) -> Floats:
+def _canvases(count: int, height: int, width: int, bands: int) -> Floats:
     """Pixels start each line, on a cache line. The black left of them is the end of the line before."""
     pitch = -(-((width + 2 * BORDER) * bands + LANES) // CACHE_LINE) * CACHE_LINE
-    values = (height + 2 * BORDER) * pitch
-    memory = np.zeros(values + CACHE_LINE, f32)
+    values = count * (height + 2 * BORDER) * pitch
+    memory = np.empty(values + CACHE_LINE, f32)
     start = -(memory.ctypes.data // memory.itemsize) % CACHE_LINE
-    return memory[start : start + values].reshape(-1, pitch)
+    return memory[start : start + values].reshape(count, -1, pitch)
 
 
-# The kernels allocate nothing, and without reference counting (_nrt) a slice is free.
-_OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "error_model": "numpy", "_nrt": False}
-_nan_safe_kernel = numba.njit(fastmath=False, **_OPTIONS)
-_kernel = numba.njit(fastmath={"contract", "nnan", "ninf", "nsz"}, **_OPTIONS)
+_nan_safe_kernel = numba.njit(fastmath=False, **KERNEL_OPTIONS)
+_kernel = numba.njit(fastmath={"contract", "nnan", "ninf", "nsz"}, **KERNEL_OPTIONS)
+
+
+@serial
+def _scale_batch(threads: int, source: _Source, out: Floats) -> None:
+    share_out(threads, _scale_images, len(out), (source, out))
+
+
+@serial
+def _augment_batch(
+    threads: int, source: _Source, table: Floats, size: Size, rgb: bool, scratch: _Scratch, out: Floats
+) -> None:
+    share_out(threads, _augment_images, len(out), (source, table, size, rgb, scratch, out))
 
 
 @_kernel
-def _scale_images(source: _Source, out: Floats, start: int, stop: int) -> None:
+def _scale_images(part: int, start: int, stop: int, source: _Source, out: Floats) -> None:
     for index in range(start, stop):
         _load(source, index, out[index], 0, out.shape[1])
 
 
 @_kernel
 def _augment_images(
+    part: int,
+    start: int,
+    stop: int,
     source: _Source,
     table: Floats,
     size: Size,
     rgb: bool,
-    scratch: _Scratch,
+    shared: _Scratch,
     out: Floats,
-    start: int,
-    stop: int,
 ) -> None:
+    scratch = _Scratch(shared.uncropped[part], shared.upright[part], shared.rotated[part], shared.lines[part])
+    for canvas in scratch:
+        canvas.fill(0)
     for index in range(start, stop):
         row, image = table[index], scratch.upright[BORDER:-BORDER]
         if len(scratch.uncropped):
@@ -262,15 +269,54 @@ def _warp(canvas: Floats, image: Floats, size: Size, y_axis: _Axis, x_axis: _Axi
         _locate(y, size, y_axis, x_axis, np.int32(pitch), np.int32(bands), corners, down, across)
         line = image[y]
         for x in range(0, grouped, LANES):
-            sample_triples(canvas, corners, pitch, across, down, line, x)
+            _sample_triples(canvas, corners, pitch, across, down, line, x)
         # The last bands go first, since their spare lanes spill into the next pixel's first bands.
         for band in range((bands - 1) // LANES * LANES, -1, -LANES):
             for x in range(grouped, width):
-                sample_bands(
+                _sample_bands(
                     canvas, corners[x] + band, bands, pitch, across[x], down[x], line, x * bands + band
                 )
         for lane in range(LANES):
             line[width * bands + lane] = 0
+
+
+@_kernel
+def _sample_bands(
+    source: Floats, corner: int, right: int, below: int, across: f32, down: f32, target: Floats, at: int
+) -> None:
+    """LANES bands of one pixel. The store may spill past its last band, so fill a line from left to right."""
+    left_taps = _lerp(_load_four(source, corner), _load_four(source, corner + below), down)
+    right_taps = _lerp(_load_four(source, corner + right), _load_four(source, corner + right + below), down)
+    store(target, at, _lerp(left_taps, right_taps, across))
+
+
+@_kernel
+def _sample_triples(
+    source: Floats,
+    corners: NDArray[np.int32],
+    below: int,
+    across: Floats,
+    down: Floats,
+    target: Floats,
+    x: int,
+) -> None:
+    """LANES pixels of three bands, from `x` on. Plain loads do, since a pixel's bands lie side by side."""
+    downs, acrosses, tops = _load_four(down, x), _load_four(across, x), corners[x:]
+    taps = _lerp(_taps(source, tops, 0), _taps(source, tops, below), _for_each_tap(downs, downs))
+    pixels = _lerp(_left_taps(taps, taps), _right_taps(taps, taps), _for_each_band(acrosses, acrosses))
+    store(target, 3 * x, pixels)
+
+
+@_kernel
+def _taps(source: Floats, corners: NDArray[np.int32], step: int) -> Vector:
+    first = _join_eights(_load_eight(source, corners[0] + step), _load_eight(source, corners[1] + step))
+    second = _join_eights(_load_eight(source, corners[2] + step), _load_eight(source, corners[3] + step))
+    return _join_sixteens(first, second)
+
+
+@_kernel
+def _lerp(start: Vector, end: Vector, weight: Vector) -> Vector:
+    return start + (end - start) * weight
 
 
 @_kernel
@@ -378,7 +424,7 @@ def _mirror(line: Floats, width: int, bands: int, out: Floats) -> None:
         return
     for x in range(width):
         for band in range(0, bands, LANES):  # a sample with no weight on its neighbours is a copy
-            sample_bands(line, (width - 1 - x) * bands + band, 0, 0, f32(0), f32(0), out, x * bands + band)
+            _sample_bands(line, (width - 1 - x) * bands + band, 0, 0, f32(0), f32(0), out, x * bands + band)
 
 
 @_kernel

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rsfast.inference.fused.depthwise import Depthwise
-from rsfast.inference.fused.gate import Gate
-from rsfast.inference.fused.pointwise import Pointwise
+from rsfast.kernels.gpu.depthwise import Depthwise
+from rsfast.kernels.gpu.gate import Gate
+from rsfast.kernels.gpu.pointwise import Pointwise
 from rsfast.runtime.agreement import relative_error
 from rsfast.runtime.device import has_bf16
 

@@ -5,10 +5,10 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from rsfast.inference.fused.contest import STOCK, Contest, Verdict, unopposed
-from rsfast.inference.fused.fusing import Choice, as_input_of, block_inputs, fuse_blocks
-from rsfast.inference.fused.memory import Memory
-from rsfast.inference.fused.timing import Forward, Timer, replayed_seconds
+from rsfast.kernels.gpu.autotune import STOCK, Autotuner, Verdict, unopposed
+from rsfast.kernels.gpu.autotune_cache import AutotuneCache
+from rsfast.kernels.gpu.fusing import Choice, as_input_of, block_inputs, fuse_blocks
+from rsfast.kernels.gpu.timing import Forward, Timer, replayed_seconds
 from rsfast.runtime.budget import ENDLESS, Budget, compiling_seconds
 from rsfast.runtime.device import fused_kernel_obstacle
 from rsfast.runtime.errors import one_line
@@ -59,7 +59,9 @@ def _choose(folded: nn.Module, given: Tensor, budget: Budget, timer: Timer) -> t
     engines: dict[str, Forward] = dict(models)
     if may_compile:
         engines |= {COMPILED[name]: torch.compile(model, dynamic=False) for name, model in models.items()}
-    memory = Memory(f"{folded}, {shapes}, {list(engines)}, {[each['route'] for each in blocks]}", given)
-    contest = Contest(folded, given, engines.__getitem__, timer, ENDLESS)
+    memory = AutotuneCache(
+        f"{folded}, {shapes}, {list(engines)}, {[each['route'] for each in blocks]}", given
+    )
+    contest = Autotuner(folded, given, engines.__getitem__, timer, ENDLESS)
     verdict = contest.decide(memory, lambda seconds: list(map(seconds, engines)))
     return engines[verdict["route"]], Record(**verdict, blocks=blocks)

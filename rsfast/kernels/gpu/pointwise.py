@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rsfast.inference.fused.arithmetic import ACTIVATIONS, activate, add_product, dot_side, uses_tf32
+from rsfast.kernels.gpu.arithmetic import ACTIVATIONS, activate, add_product, dot_side, uses_tf32
 
 
 class ProductTile(NamedTuple):

@@ -12,12 +12,12 @@ import triton
 import xxhash
 from torch import Tensor
 
-from rsfast.inference.fused.arithmetic import uses_tf32
+from rsfast.kernels.gpu.arithmetic import uses_tf32
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import cache_folder, read_json, write_json
 
 
-class Memory:
+class AutotuneCache:
     """One file for all that a timing depends on. Weights are not among that."""
 
     def __init__(self, subject: str, given: Tensor) -> None:

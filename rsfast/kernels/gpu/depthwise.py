@@ -18,8 +18,8 @@ from timm.layers.padding import get_same_padding
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rsfast.inference.fused.arithmetic import ACTIVATIONS, activate, add_product, dot_side, uses_tf32
-from rsfast.inference.fused.pointwise import Pointwise
+from rsfast.kernels.gpu.arithmetic import ACTIVATIONS, activate, add_product, dot_side, uses_tf32
+from rsfast.kernels.gpu.pointwise import Pointwise
 
 WARPS = 4
 PATCHES_PER_WARP = 16  # when expanding: the rows of one tensor-core instruction

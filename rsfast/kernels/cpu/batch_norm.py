@@ -13,20 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsfast.training.cpu.launch import (
+from rsfast.kernels.cpu.channels import (
     Activations,
-    Floats,
     add_up,
     block_start,
     blocked_zeros,
     empty_channels_last,
-    kernel,
     nhwc,
-    serial,
-    share_out,
-    team,
 )
-from rsfast.training.cpu.vectors import (
+from rsfast.kernels.cpu.threads import Floats, kernel, serial, share_out, team
+from rsfast.kernels.cpu.vectors import (
     LANES,
     Vector,
     lane_numbers,

@@ -6,8 +6,8 @@ from typing import TypedDict
 
 from torch import Tensor, nn
 
-from rsfast.inference.fused.memory import Memory
-from rsfast.inference.fused.timing import Forward, Timer
+from rsfast.kernels.gpu.autotune_cache import AutotuneCache
+from rsfast.kernels.gpu.timing import Forward, Timer
 from rsfast.runtime.agreement import exact_result, relative_error, tolerance
 from rsfast.runtime.budget import Budget
 from rsfast.runtime.errors import one_line
@@ -31,7 +31,7 @@ class Verdict(TypedDict):
     trials: dict[str, Trial]
 
 
-class Contest:
+class Autotuner:
     """Routes go by name. `build` makes one, and is called only for those that have to run.
 
     No new route is tried once `budget` is spent. A later contest goes on from the remembered timings.
@@ -46,7 +46,7 @@ class Contest:
         self._tolerance = tolerance(relative_error(stock(given), self._exact), given.dtype)
         self._trials: dict[str, Trial] = {}
 
-    def decide(self, memory: Memory, search: Callable[[Callable[[str], float]], object]) -> Verdict:
+    def decide(self, memory: AutotuneCache, search: Callable[[Callable[[str], float]], object]) -> Verdict:
         """`search` tries routes, with a function that gives their seconds."""
         if not math.isfinite(self._tolerance):
             return unopposed("the stock result is not finite")

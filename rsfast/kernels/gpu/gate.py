@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
-from rsfast.inference.fused.arithmetic import LEAST_DOT_SIDE, dot_side
-from rsfast.inference.fused.pointwise import Pointwise, ProductTile
+from rsfast.kernels.gpu.arithmetic import LEAST_DOT_SIDE, dot_side
+from rsfast.kernels.gpu.pointwise import Pointwise, ProductTile
 
 TILE_VALUES = 2048
 MOST_PARTS = 64  # for each step of the sum

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rsfast.augment import columns
-from rsfast.data.raw import RawBatch
+from rsfast.kernels import columns
+from rsfast.kernels.raw_batch import RawBatch
 
 LUMA = 0.2989, 0.587, 0.114  # torchvision's weights
 BLUR_RADIUS = 2

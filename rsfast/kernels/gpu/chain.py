@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rsfast.augment import columns, reference
-from rsfast.data.raw import RawBatch
+from rsfast.kernels import chain as reference
+from rsfast.kernels import columns
+from rsfast.kernels.raw_batch import RawBatch
 
 BLOCK = tl.constexpr(1024)  # values for each program of an elementwise kernel
 PARTS = tl.constexpr(16)  # partial sums for each image; atomic additions would not be reproducible

@@ -1,0 +1,1 @@
+"""Fast forms of operations whose meaning is written once, in plain PyTorch."""
