@@ -16,19 +16,20 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 import rsfast
 from rsfast.benchmarks import training
-from rsfast.benchmarks.measure import WARM_UP_CALLS, Contender, compare, seconds_for
+from rsfast.benchmarks.measure import Contender, compare
 from rsfast.benchmarks.subjects import subject
 from rsfast.data.generated import write_scenes
 from rsfast.data.loaders.native import StreamingLoader
+from rsfast.inference.engine import Engine
 from rsfast.inference.folding import fold_batch_norms
-from rsfast.inference.frozen import batch_size_for, freeze
 from rsfast.inference.probes import random_images
-from rsfast.recipes.runs import CURVES, ENVIRONMENT, Run
-from rsfast.recipes.study import Study
+from rsfast.recipes.setup import Setup
+from rsfast.runs.folder import CURVES, ENVIRONMENT, Run
 from rsfast.runtime.device import DTYPES, choose_runtime
 from rsfast.runtime.files import read_json
-from rsfast.runtime.graphs import Replayed
-from rsfast.training.teacher_logits import TeacherLogits
+from rsfast.runtime.graphs import CudaGraph
+from rsfast.runtime.timing import WARM_UP_CALLS, seconds_for
+from rsfast.training.teachers import FrozenTeacher
 
 SIDE = 256
 PROFILED_CALLS, TIMED_STEPS = 10, 500
@@ -49,7 +50,7 @@ class Inputs:
         return self.source or write_scenes(self.scratch / "scenes", classes=10, per_class=60, size=SIDE)
 
 
-class StreamedStudy(Study):
+class StreamedSetup(Setup):
     @property
     def loader(self) -> StreamingLoader:
         return StreamingLoader(self.data, self.runtime.device)
@@ -125,40 +126,41 @@ def inference_profile(name: str, _: Inputs) -> Result:
     from rsfast.kernels.gpu.engines import fastest_on_gpu
 
     model, runtime = subject(name, SIDE), choose_runtime("cuda")
-    images = random_images(model.card, batch_size_for(model, runtime, sys.maxsize))
+    images = random_images(model.card, Engine(model, runtime).batch_size)
     folded = fold_batch_norms(model, images[:2]).requires_grad_(False)
     folded.to(runtime.device, DTYPES[runtime.precision], memory_format=torch.channels_last)
     forward, _, record = fastest_on_gpu(folded, images, math.inf)
     with torch.no_grad():
         return {
             "batch": len(images),
-            **profiled(partial(Replayed(forward), images.cuda())),
+            **profiled(partial(CudaGraph(forward), images.cuda())),
             "choices": record,
         }
 
 
 def step_profile(taught: bool, inputs: Inputs) -> Result:
-    study = Study(training.generated_dataset(inputs.scratch, SIDE, RECIPE), choose_runtime("cuda"))
-    return {"batch": RECIPE.stage.batch_size, **profiled(steps_of_b1(study, taught))}
+    setup = Setup(training.generated_dataset(inputs.scratch, SIDE, RECIPE), choose_runtime("cuda"))
+    return {"batch": RECIPE.stage.batch_size, **profiled(steps_of_b1(setup, taught))}
 
 
 def streaming(inputs: Inputs) -> Result:
     """Steps without teachers: the shorter a step, the harder it is to hide a batch's journey behind it."""
     data, batch = training.generated_dataset(inputs.scratch, SIDE, RECIPE), RECIPE.stage.batch_size
     contenders = {
-        f"rsfast, {name}": Contender(steps_of_b1(study(data, choose_runtime("cuda")), taught=False), batch)
-        for name, study in (("resident", Study), ("streamed", StreamedStudy))
+        f"rsfast, {name}": Contender(steps_of_b1(setup(data, choose_runtime("cuda")), taught=False), batch)
+        for name, setup in (("resident", Setup), ("streamed", StreamedSetup))
     }
     return {"rows": compare(f"b1, {SIDE} px", contenders, TIMED_STEPS * batch)}
 
 
-def steps_of_b1(study: Study, taught: bool) -> Callable[[], object]:
-    student, teacher, runtime = subject("b1", SIDE, training.CLASSES), None, study.runtime
+def steps_of_b1(setup: Setup, taught: bool) -> Callable[[], object]:
+    student, teacher, runtime = subject("b1", SIDE, training.CLASSES), None, setup.runtime
     if taught:
-        ensemble, shape = subject("teacher", SIDE, training.CLASSES), (RECIPE.stage.batch_size, SIDE, SIDE)
-        frozen = partial(freeze, ensemble, runtime, shape, math.inf, runtime.precision)
-        teacher = TeacherLogits(frozen, study.feed(RECIPE.stage), runtime, None)
-    return training.our_steps(study, RECIPE, student, teacher).__next__
+        ensemble, sampler = subject("teacher", SIDE, training.CLASSES), setup.stage_sampler(RECIPE.stage)
+        teacher = FrozenTeacher(
+            ensemble, RECIPE.distillation, sampler, RECIPE.stage.epochs, runtime, None, runtime.precision
+        )
+    return training.our_steps(setup, RECIPE, student, teacher).__next__
 
 
 def profiled(call: Callable[[], object]) -> Result:
@@ -186,7 +188,7 @@ PARTS: dict[str, dict[str, Callable[[Inputs], Result]]] = {
         "chain": partial(tests, "tests/augment tests/data tests/benchmarks"),
         "step": partial(tests, "tests/runtime tests/training"),
         "resume": partial(tests, "tests/recipes"),
-        "frozen": partial(tests, "tests/inference"),
+        "frozen": partial(tests, "tests/inference tests/kernels"),
     },
     "fast": {
         "main-job": main_job,

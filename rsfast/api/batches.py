@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from rsfast.api.arguments import Data
 from rsfast.augment.augmenter import scaled
@@ -13,10 +12,9 @@ from rsfast.augment.chain import CHAINS, Chain
 from rsfast.data.dataset import Dataset, open_dataset
 from rsfast.data.order import evaluation_order
 from rsfast.data.sources.listing import PARTS
-from rsfast.recipes.study import Study
+from rsfast.recipes.setup import Setup
 from rsfast.runtime.device import Runtime, choose_runtime
 from rsfast.runtime.errors import RsfastError
-from rsfast.training.feed import Feed
 
 
 def batches(
@@ -44,37 +42,27 @@ def batches(
     chain = augment if isinstance(augment, Chain) else CHAINS.get(augment or "none")
     if chain is None:
         raise RsfastError(f"Unknown chain '{augment}'. Choose from {', '.join(CHAINS)}, or give a Chain.")
-    study = _study(open_dataset(data), choose_runtime(device), train_ratio, split_seed, loader)
+    setup = _setup(open_dataset(data), choose_runtime(device), train_ratio, split_seed, loader)
     if split != "train":
-        return _in_order(study, getattr(study.split, split), batch_size)
-    feed = Feed(
-        study.data,
-        study.loader,
-        study.split.train,
-        study.scaling,
-        chain,
-        batch_size,
-        (seed, 0),
-        study.runtime.device,
-    )
-    return map(feed.batch, feed.draws(epoch))
+        return _in_order(setup, getattr(setup.split, split), batch_size)
+    sampler = setup.sampler(chain, batch_size, (seed, 0))
+    return map(sampler.augmented, sampler.batches(epoch))
 
 
-def _in_order(study: Study, indices: np.ndarray, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    labels = torch.from_numpy(study.data.labels[indices]).to(study.runtime.device)
-    raws = study.loader.batches(evaluation_order(indices, batch_size))
+def _in_order(setup: Setup, indices: np.ndarray, batch_size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    labels = torch.from_numpy(setup.data.labels[indices]).to(setup.runtime.device)
+    raws = setup.loader.batches(evaluation_order(indices, batch_size))
     for raw, some_labels in zip(raws, labels.split(batch_size), strict=True):
-        targets = functional.one_hot(some_labels, len(study.data.classes)).float()
-        yield scaled(raw, study.scaling)[: len(targets)], targets
+        yield scaled(raw, setup.scaling)[: len(some_labels)], setup.task.targets(some_labels)
 
 
-_last_study: dict[tuple[object, ...], Study] = {}
+_last_setup: dict[tuple[object, ...], Setup] = {}
 
 
-def _study(data: Dataset, runtime: Runtime, train_ratio: float | None, split_seed: int, loader: str) -> Study:
+def _setup(data: Dataset, runtime: Runtime, train_ratio: float | None, split_seed: int, loader: str) -> Setup:
     """Users call `batches` every epoch, and must not pay again for the split or the upload to the GPU."""
     key = data.path, data.content_hash, runtime, train_ratio, split_seed, loader
-    if key not in _last_study:
-        _last_study.clear()
-        _last_study[key] = Study(data, runtime, train_ratio, split_seed, loader_kind=loader)
-    return _last_study[key]
+    if key not in _last_setup:
+        _last_setup.clear()
+        _last_setup[key] = Setup(data, runtime, train_ratio, split_seed, loader_kind=loader)
+    return _last_setup[key]

@@ -5,10 +5,10 @@ from rsfast.data.generated import write_scenes
 from rsfast.data.sources.folders import list_folders
 from rsfast.inference.predictor import Predictor
 from rsfast.models.model_file import read_model
-from rsfast.recipes import slt
-from rsfast.recipes.changes import Changes
-from rsfast.recipes.runs import Run
-from rsfast.recipes.study import Study
+from rsfast.recipes import distill as slt
+from rsfast.recipes.overrides import Overrides
+from rsfast.recipes.setup import Setup
+from rsfast.runs.folder import Run
 from rsfast.runtime.console import note
 from rsfast.runtime.device import choose_runtime
 from rsfast.runtime.files import home
@@ -26,14 +26,14 @@ def demo(device: str | None = None) -> Run:
     )
     scenes = write_scenes(folder / "scenes", per_class=150, size=32)
     data = convert_listing(list_folders(scenes), folder / "generated", source=str(scenes))
-    study = Study(data, runtime, pretrained=False, home=folder)
+    setup = Setup(data, runtime, pretrained=False, home=folder)
     run = slt.distill(
-        study,
-        Changes(epochs=12, batch_size=32, set={"learning_rate": 3e-3}).apply("fast"),
+        setup,
+        Overrides(epochs=12, batch_size=32, set={"learning_rate": 3e-3}).apply("fast"),
         STUDENT,
         TEACHERS,
     )
-    samples = [scenes / data.paths[index] for index in study.split.test[:: len(study.split.test) // 4]]
+    samples = [scenes / data.paths[index] for index in setup.split.test[:: len(setup.split.test) // 4]]
     for each in Predictor(read_model(run.model), runtime).predict(samples):
         note(f"{each['path']}: {each['label']} ({each['confidence']:.0%})")
     return run

@@ -5,7 +5,6 @@ from typing import Any
 
 from rsfast.api.arguments import Data
 from rsfast.data.dataset import open_dataset
-from rsfast.data.loaders import open_loader
 from rsfast.inference.evaluation import evaluate_unseen
 from rsfast.inference.prediction_table import holds_labels, written_to
 from rsfast.inference.predictor import Paths, Prediction, Predictor, StrPath, gathered
@@ -46,9 +45,7 @@ def evaluate(
     """Score a model on the images of `data` that it has not seen; by default, of its own dataset."""
     classifier, runtime = read_model(Path(model)), choose_runtime(device)
     dataset = open_dataset(classifier.card.dataset if data is None else data)
-    evaluation = evaluate_unseen(
-        classifier, dataset, open_loader(dataset, loader, runtime.device), runtime, tta, as_own=data is None
-    )
+    evaluation = evaluate_unseen(classifier, dataset, loader, runtime, tta, as_own=data is None)
     return {"protocol": classifier.card.protocol, **evaluation}
 
 

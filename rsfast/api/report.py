@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rsfast.api.report_runs import record_of
-from rsfast.api.report_timing import Stopwatch
 from rsfast.experiments.tables import grid
 from rsfast.models.model_file import MODEL_NAME
-from rsfast.recipes.runs import SETTINGS, Run, digest, holds_finished_run
 from rsfast.reporting.naming import without_folders
 from rsfast.reporting.page import DETAILED_RUNS, Report, write_report
+from rsfast.reporting.reading import record_of
 from rsfast.reporting.records import ExperimentRecord, RunRecord
+from rsfast.reporting.stopwatch import Stopwatch
+from rsfast.runs.folder import SETTINGS, Run, holds_finished_run
 from rsfast.runtime.console import note
 from rsfast.runtime.device import choose_runtime
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import home, read_json
+from rsfast.runtime.files import digest, home, read_json
 
 EXPERIMENT_RESULT = "result.json"
 

@@ -12,10 +12,9 @@ from rsfast.data.dataset import open_dataset
 from rsfast.experiments.experiment import Experiment
 from rsfast.experiments.pipeline import read_pipeline
 from rsfast.experiments.tables import write_tables
-from rsfast.recipes.runs import digest
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import home
+from rsfast.runtime.files import digest, home
 from rsfast.runtime.ranks import Ranks
 
 
@@ -34,13 +33,13 @@ def reproduce(
     if images < 1 or (seeds is not None and seeds < 1):
         raise RsfastError("--seeds and --images must be 1 or more.")
     chosen = read_pipeline(str(pipeline), model_list(models))
-    fields, changes, out = sort_options(options)
+    fields, overrides, out = sort_options(options)
     dataset = None if data is None else open_dataset(data)
     experiment = Experiment(
-        chosen, fields, changes, dataset, seeds, [rows] if isinstance(rows, str) else rows, images
+        chosen, fields, overrides, dataset, seeds, [rows] if isinstance(rows, str) else rows, images
     )
     ranks = Ranks.join(fields["runtime"].device)
-    work = ranks.once(experiment.plan)
+    work = ranks.on_rank_zero(experiment.plan)
     result = {
         "title": chosen.title,
         "notes": experiment.notes(),
@@ -52,9 +51,9 @@ def reproduce(
     if plan:
         return result
     experiment.spread_over(ranks)
-    result |= {"rows": ranks.once(experiment.run), "environment": fields["runtime"].describe()}
+    result |= {"rows": ranks.on_rank_zero(experiment.run), "environment": fields["runtime"].describe()}
     folder = out or home() / "experiments" / f"{chosen.name}-{digest([result['rows'], result['notes']])[:10]}"
-    ranks.once(write_tables, folder, result)
+    ranks.on_rank_zero(write_tables, folder, result)
     return result | {"path": str(folder)}
 
 

@@ -9,12 +9,14 @@ import numpy as np
 from rsfast.api.arguments import Data, Models, model_list, model_name
 from rsfast.data.dataset import open_dataset
 from rsfast.models.classifier import Protocol
-from rsfast.recipes import single, slt, updating
+from rsfast.recipes import distill as slt
+from rsfast.recipes import single, updating
 from rsfast.recipes import two_speed as schedule
-from rsfast.recipes.changes import Changes
+from rsfast.recipes.overrides import Overrides
 from rsfast.recipes.recipe import FAST
-from rsfast.recipes.runs import Run
-from rsfast.recipes.study import Study
+from rsfast.recipes.setup import Setup
+from rsfast.recipes.taught import remember_teachers
+from rsfast.runs.folder import Run
 from rsfast.runtime.device import choose_runtime
 
 
@@ -40,17 +42,17 @@ def train(
     data: Data = None, *, model: str | Path, recipe: str = FAST.name, **options: Unpack[Options]
 ) -> Run:
     """Train one model."""
-    study, changes, out = _prepare(data, options)
-    return single.train(study, changes.apply(recipe), model_name(model), out)
+    setup, overrides, out = _prepare(data, options)
+    return single.train(setup, overrides.apply(recipe), model_name(model), out)
 
 
 def teach(
     data: Data = None, *, teachers: Models = None, recipe: str = FAST.name, **options: Unpack[Options]
 ) -> Run:
     """Train the teachers and weight them into an ensemble, which `distill` then uses."""
-    study, changes, out = _prepare(data, options)
-    run = slt.teach(study, changes.apply(recipe), model_list(teachers), out)
-    slt.remember_teachers(study, recipe, run)
+    setup, overrides, out = _prepare(data, options)
+    run = slt.teach(setup, overrides.apply(recipe), model_list(teachers), out)
+    remember_teachers(setup, recipe, run)
     return run
 
 
@@ -63,41 +65,43 @@ def distill(
     **options: Unpack[Options],
 ) -> Run:
     """Train the teachers that are lacking, then the student."""
-    study, changes, out = _prepare(data, options)
-    return slt.distill(study, changes.apply(recipe), model_name(student), model_list(teachers), out)
+    setup, overrides, out = _prepare(data, options)
+    return slt.distill(setup, overrides.apply(recipe), model_name(student), model_list(teachers), out)
 
 
 def two_speed(data: Data = None, *, slow: str | Path = schedule.SLOW, **options: Unpack[Options]) -> Run:
     """Train HS-CNN and a slow member on growing shares of the data, T1 to T4."""
-    study, changes, out = _prepare(data, options)
-    return schedule.two_speed(study, changes, model_name(slow), out)
+    setup, overrides, out = _prepare(data, options)
+    return schedule.two_speed(setup, overrides, model_name(slow), out)
 
 
 def update(model: str | Path, data: Data = None, *, major: bool = False, **options: Unpack[Options]) -> Run:
     """Add `data` to a two-speed model and retrain its fast member; with `major`, its slow member too."""
-    study, changes, out = _prepare(data, options)
-    return updating.update(study, changes, Path(model), major, out)
+    setup, overrides, out = _prepare(data, options)
+    return updating.update(setup, overrides, Path(model), major, out)
 
 
-def _prepare(data: Data, options: Options) -> tuple[Study, Changes, Path | None]:
-    fields, changes, out = sort_options(options)
+def _prepare(data: Data, options: Options) -> tuple[Setup, Overrides, Path | None]:
+    fields, overrides, out = sort_options(options)
     fields["runtime"] = fields["runtime"].with_all_ranks()
-    return Study(open_dataset(data), **fields), changes, out
+    return Setup(open_dataset(data), **fields), overrides, out
 
 
-def sort_options(options: Options) -> tuple[dict[str, Any], Changes, Path | None]:
-    """Those that are fields of a `Study`, those that change a recipe, and the output folder."""
+def sort_options(options: Options) -> tuple[dict[str, Any], Overrides, Path | None]:
+    """Those that are fields of a `Setup`, those that change a recipe, and the output folder."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"Unknown options {sorted(unknown)}. Recipe fields go in set={{...}}.")
     given: dict[str, Any] = {name: value for name, value in _plain(options).items() if value is not None}
-    changes = Changes(given.pop("epochs", None), given.pop("batch_size", None), _plain(given.pop("set", {})))
+    overrides = Overrides(
+        given.pop("epochs", None), given.pop("batch_size", None), _plain(given.pop("set", {}))
+    )
     out = Path(given.pop("out")).absolute() if "out" in given else None
     if "split_lists" in given:
         given["split_lists"] = Path(given["split_lists"])
     if "loader" in given:
         given["loader_kind"] = given.pop("loader")
     given["runtime"] = choose_runtime(given.pop("device", None))
-    return given, changes, out
+    return given, overrides, out
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,13 @@ _SCALAR_LIMITS = dict.fromkeys((*UNITS, "brightness", "contrast", "saturation", 
     "degrees": (0.0, 180.0),
     "cutmix_alpha": (0.01, inf),
 }
+_MAGNITUDES = {
+    "jitter": ("brightness", "contrast", "saturation", "hue"),
+    "rotation": ("degrees",),
+    "blur": ("blur_sigma",),
+    "cutmix": ("cutmix_alpha",),
+    "crop": ("crop_area", "crop_ratio"),
+}
 _RANGE_LIMITS = {"blur_sigma": (0.01, inf), "crop_area": (0.001, 1.0), "crop_ratio": (0.01, 100.0)}
 
 
@@ -75,6 +82,9 @@ class Chain:
         if self.gate == "uniform" or threshold in (0, 1):
             return threshold
         return GAUSSIAN_GATE.cdf(threshold)
+
+    def unused(self) -> set[str]:
+        return {name for unit, names in _MAGNITUDES.items() if not getattr(self, unit) for name in names}
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
         share = self.crop or 1

@@ -53,10 +53,9 @@ def draw(
     return table
 
 
-def soft_targets(labels: torch.Tensor, table: torch.Tensor, classes: int) -> torch.Tensor:
-    """Class shares [batch, classes] after CutMix. Reads nothing back from the device."""
-    own = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
-    return own.lerp(own.roll(1, 0), table[:, columns.BOX_SHARE, None])
+def mixed_targets(targets: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """The targets [batch, classes] after CutMix."""
+    return targets.lerp(targets.roll(1, 0), table[:, columns.BOX_SHARE, None])
 
 
 def _boxes(

@@ -9,18 +9,20 @@ from itertools import count
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
 from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import CHAINS
-from rsfast.augment.parameters import draw, soft_targets
+from rsfast.augment.parameters import draw, mixed_targets
 from rsfast.benchmarks import peer_chains
-from rsfast.benchmarks.measure import ROUNDS, Contender, Row, compare, seconds_for
+from rsfast.benchmarks.measure import ROUNDS, Contender, Row, compare
 from rsfast.imagery.bands import RGB
 from rsfast.imagery.units import Scaling
 from rsfast.kernels.raw_batch import RawBatch
 from rsfast.runtime.console import note
 from rsfast.runtime.device import kind_of
-from rsfast.runtime.graphs import Replayed
+from rsfast.runtime.graphs import CudaGraph
+from rsfast.runtime.timing import seconds_for
 
 CHAIN = CHAINS["uniform"]
 SIDES = 256, 64
@@ -71,14 +73,14 @@ def _table_driven(pixels: Tensor, steps: int, compiled_reference: bool = False) 
     augment = torch.compile(reference, dynamic=False) if compiled_reference else build()
 
     def make_batch(indices: Tensor, table: Tensor, augment: Callable[..., Tensor] = augment) -> Tensor:
-        soft_targets(indices % CLASSES, table, CLASSES)
+        mixed_targets(functional.one_hot(indices % CLASSES, CLASSES).float(), table)
         return augment(stored._replace(offsets=stored.offsets[indices]), table)
 
     def draw_epoch() -> list[tuple[Tensor, Tensor]]:
         tables = torch.from_numpy(draw(CHAIN, (next(epochs),), steps, BATCH, stored.shape)).to(device)
         return list(zip(torch.randint(len(pixels), (steps, BATCH), device=device), tables, strict=True))
 
-    step = Replayed(make_batch) if device.type == "cuda" else make_batch
+    step = CudaGraph(make_batch) if device.type == "cuda" else make_batch
 
     def epoch() -> None:
         for indices, table in draw_epoch():

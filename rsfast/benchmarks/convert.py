@@ -2,7 +2,6 @@
 
 import io
 import shutil
-import subprocess
 import sys
 import tempfile
 from contextlib import redirect_stderr
@@ -14,7 +13,7 @@ from pathlib import Path
 import torch
 from torchvision.datasets import ImageFolder
 
-from rsfast.benchmarks.measure import ROUNDS, Contender, Row, compare
+from rsfast.benchmarks.measure import ROUNDS, Contender, Row, compare, memory_row
 from rsfast.data.conversion import convert_listing
 from rsfast.data.generated import write_scenes
 from rsfast.data.loaders.ffcv import import_ffcv
@@ -26,18 +25,6 @@ SIDES = 256, 64
 DEFAULT_IMAGES = 4_000
 SCENES_PER_CLASS = 40
 GROWTH = 10
-
-# In a process of its own, so that the peak is the conversion's alone.
-MEASURE_MEMORY = """
-import sys, time
-from pathlib import Path
-from rsfast.data.conversion import convert_listing
-from rsfast.data.sources.folders import list_folders
-
-started = time.perf_counter()
-convert_listing(list_folders(Path(sys.argv[1])), Path(sys.argv[2]))
-print(time.perf_counter() - started, Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-"""
 
 
 def run(images: int | None, device: torch.device) -> list[Row]:
@@ -85,13 +72,5 @@ def _write_with_ffcv(source: Path, target: Path) -> None:
 
 def _memory_row(scratch: Path, count: int, side: int) -> Row:
     source = write_jpegs(scratch / f"memory-{count}", count, side)
-    command = [sys.executable, "-c", MEASURE_MEMORY, str(source), str(scratch / "rsfast")]
-    seconds, kibibytes = map(float, subprocess.check_output(command).split())
-    return {
-        "subject": f"memory, {count:,} JPEGs of {side} px",
-        "implementation": "rsfast",
-        "images_per_second": count / seconds,
-        "seconds": seconds,
-        "images": count,
-        "peak_memory_mb": kibibytes / 1024,
-    }
+    work = "import os; os.environ['RSFAST_HOME'] = sys.argv[2]; rsfast.convert(sys.argv[1])"
+    return memory_row(f"memory, {count:,} JPEGs of {side} px", count, "", work, source, scratch / "home")

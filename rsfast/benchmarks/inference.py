@@ -2,7 +2,6 @@
 
 import copy
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
@@ -12,15 +11,16 @@ from torch import Tensor
 from torch._inductor import config as inductor_config
 
 from rsfast.benchmarks import peer_tensorrt
-from rsfast.benchmarks.measure import WARM_UP_CALLS, Contender, Row, compare, seconds_for
+from rsfast.benchmarks.measure import Contender, Row, compare
 from rsfast.benchmarks.peer_engines import engine_peers
 from rsfast.benchmarks.subjects import size_of, subject
-from rsfast.inference.frozen import batch_size_for, freeze_for_scoring
+from rsfast.inference.engine import Engine, Forward
 from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.agreement import relative_error
 from rsfast.runtime.console import note
 from rsfast.runtime.device import DTYPES, Precision, Runtime, half_precision
+from rsfast.runtime.timing import WARM_UP_CALLS, seconds_for, typical_seconds
 
 SIDE = 256
 TABLE_IMAGES = 25_200
@@ -41,7 +41,6 @@ PAPER_SECONDS = {
 DEFAULT_IMAGES = {"cpu": 160, "gpu": TABLE_IMAGES}
 LATENCY_CALLS = 9
 
-Forward = Callable[[Tensor], Tensor]
 Prepare = Callable[[int], Forward]  # for a batch size
 
 
@@ -65,12 +64,11 @@ def run(models: Sequence[str] | None, images: int | None, runtime: Runtime, full
 def table_seconds(name: str, images: int, runtime: Runtime) -> float:
     """rsfast's time for Table 14's images in fp32, from about `images` of them."""
     model = subject(name, SIDE)
-    batch_size = batch_size_for(model, runtime, images)
-    frozen = freeze_for_scoring(model, runtime, batch_size, math.inf)
-    call = partial(frozen, random_images(model.card, batch_size).to(runtime.device))
-    calls = math.ceil(images / batch_size)
-    seconds_for(call, WARM_UP_CALLS)
-    return seconds_for(call, calls) * TABLE_IMAGES / (calls * batch_size)
+    route = Engine(model, runtime).route(math.inf)
+    batch = random_images(model.card, min(images, route.batch_size)).to(runtime.device)
+    return (
+        typical_seconds(partial(route, batch), 1, math.ceil(images / len(batch))) * TABLE_IMAGES / len(batch)
+    )
 
 
 def count(models: Sequence[str] | None) -> list[Row]:
@@ -81,7 +79,7 @@ def count(models: Sequence[str] | None) -> list[Row]:
 
 def _contenders(model: Classifier, runtime: Runtime, images: int, full: bool) -> dict[str, Contender]:
     device, on_gpu = runtime.device, runtime.kind == "gpu"
-    usual = batch_size_for(model, runtime, images)
+    usual = min(images, Engine(model, runtime).batch_size)
     # Each side runs at its best of these. A CPU's engines split a batch into requests by themselves.
     # A GPU compiles anew for every size, so other sizes, and with them the latency, wait for `full`.
     engine_sizes = [usual // 2 or 1, usual, 2 * usual] if on_gpu and full else [usual]
@@ -96,7 +94,7 @@ def _contenders(model: Classifier, runtime: Runtime, images: int, full: bool) ->
     contenders = {}
     precisions: list[Precision] = ["fp32", half] if (half := half_precision(device)) else ["fp32"]
     for precision in precisions:
-        ours = partial(freeze_for_scoring, model, runtime, images=math.inf, precision=precision)
+        ours = partial(_our_route, model, runtime, precision)
         contenders["rsfast" if precision == "fp32" else f"rsfast {precision}"] = entry(
             ours, engine_sizes, precision
         )
@@ -120,6 +118,10 @@ def _contenders(model: Classifier, runtime: Runtime, images: int, full: bool) ->
     return contenders
 
 
+def _our_route(model: Classifier, runtime: Runtime, precision: Precision, batch_size: int) -> Forward:
+    return Engine(model, runtime, batch_size).route(math.inf, precision)
+
+
 def _for_any_batch(prepare: Callable[[], Forward]) -> Prepare:
     once = cache(prepare)
     return lambda _: once()
@@ -139,19 +141,18 @@ def _entry(
     def call(size: int) -> Tensor:
         return prepare(size)(batch[:size])
 
-    def typical_seconds(size: int, calls: int) -> float:
+    def seconds(size: int, rounds: int) -> float:
         first_call[size] = seconds_for(partial(call, size))
-        seconds_for(partial(call, size), WARM_UP_CALLS * batch.is_cuda)
-        return statistics.median(seconds_for(partial(call, size)) for _ in range(calls))
+        return typical_seconds(partial(call, size), rounds, warm_up=WARM_UP_CALLS * batch.is_cuda)
 
-    size = max(sizes, key=lambda size: size / typical_seconds(size, 1))
+    size = max(sizes, key=lambda size: size / seconds(size, 1))
     details = {
         "precision": precision,
         "engine": getattr(prepare(size), "engine", None),
         "batch": size,
         "first_call_seconds": first_call[size],
         "relative_error": relative_error(call(size), expected[:size]),
-        "latency_ms": 1000 * typical_seconds(1, LATENCY_CALLS) if latency else None,
+        "latency_ms": 1000 * seconds(1, LATENCY_CALLS) if latency else None,
     }
     return Contender(partial(prepare(size), batch[:size]), size, details, warm_up_calls=0)
 

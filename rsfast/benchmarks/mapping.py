@@ -1,7 +1,6 @@
 """`bench map`: how much of the frozen model's rate is left once files are read and results are written."""
 
 import math
-import subprocess
 import sys
 import tempfile
 from collections import deque
@@ -14,13 +13,13 @@ from pathlib import Path
 import numpy as np
 
 from rsfast.benchmarks.inference import SIDE
-from rsfast.benchmarks.measure import ROUNDS, Contender, Row, compare
+from rsfast.benchmarks.measure import ROUNDS, Contender, Row, compare, memory_row
 from rsfast.benchmarks.subjects import subject
 from rsfast.data.generated import write_scenes
 from rsfast.data.images import find_images, read_images
 from rsfast.data.parallel import cores
 from rsfast.imagery.bands import RGB
-from rsfast.inference.frozen import batch_size_for, freeze_for_scoring
+from rsfast.inference.engine import Engine
 from rsfast.inference.predictor import Predictor
 from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Card, Classifier
@@ -35,22 +34,6 @@ DISTINCT_IMAGES = 48
 MEMORY_SIDES = (10_980, 34_722)  # a Sentinel-2 tile, and ten times its area
 TINY_MODEL = "test_efficientnet"  # its activations are small, which leaves the memory that mapping needs
 MODEL_ALONE, DECODING_ALONE = "model alone", "decoding alone"
-
-# In a process of its own, so that the peak is this map's alone.
-MEASURE_MEMORY = """
-import sys, time
-from pathlib import Path
-import rsfast
-
-def kibibytes(key):
-    return int(Path("/proc/self/status").read_text().split(key)[1].split()[0])
-
-model, scene, out, device = sys.argv[1:]
-kept = rsfast.load_model(model, device)
-loaded, started = kibibytes("VmRSS:"), time.perf_counter()
-rsfast.map(model, scene, out, device=device)
-print(time.perf_counter() - started, kibibytes("VmHWM:") - loaded)
-"""
 
 
 def run(models: Sequence[str] | None, images: int | None, runtime: Runtime, full: bool) -> list[Row]:
@@ -77,9 +60,8 @@ def _speed_rows(
     if (card.bands, card.dtype) != (RGB, "uint8") or card.size[0] != card.size[1]:
         raise RsfastError(f"`bench map` generates square 8-bit RGB images, which {name} does not take.")
     files, scene = _write_inputs(folder, card, cells_per_side)
-    batch_size = batch_size_for(model, runtime, count)
-    frozen = freeze_for_scoring(model, runtime, batch_size, math.inf)
-    batch = random_images(card, batch_size).to(runtime.device)
+    route = Engine(model, runtime).route(math.inf)
+    batch = random_images(card, min(count, route.batch_size)).to(runtime.device)
     mapper, outputs = Mapper(model, runtime), Outputs(folder / "map.tif")
 
     def make_map() -> None:
@@ -99,7 +81,7 @@ def _speed_rows(
         "map: rsfast": make_map,
         f"map: {DECODING_ALONE}": read_scene,
     }
-    contenders = {MODEL_ALONE: Contender(partial(frozen, batch), batch_size, frozen.route())}
+    contenders = {MODEL_ALONE: Contender(partial(route, batch), len(batch), route.describe())}
     contenders |= {job: Contender(call, count, warm_up_calls=1) for job, call in jobs.items()}
     rows = compare(name, contenders, count * ROUNDS)
     for row in rows:
@@ -141,14 +123,7 @@ def _memory_row(side: int, runtime: Runtime) -> Row:
         save_model(subject(TINY_MODEL, SIDE, CLASSES), model)
         flat = np.full((512, 512, 3), 128, np.uint8)  # small on disk, and as large as any other in memory
         scene = _write_scene(Path(scratch, "scene.tif"), side, [flat], "zstd")
-        command = [sys.executable, "-c", MEASURE_MEMORY, *map(str, (model, scene, out, runtime.device))]
-        seconds, kibibytes = map(float, subprocess.check_output(command).split())
-    cells = math.ceil(side / SIDE) ** 2
-    return {
-        "subject": f"memory above a tiny model, {side:,} x {side:,} px",
-        "implementation": "rsfast",
-        "images_per_second": cells / seconds,
-        "seconds": seconds,
-        "images": cells,
-        "peak_memory_mb": kibibytes / 1024,
-    }
+        load = "model, scene, out, device = sys.argv[1:]; kept = rsfast.load_model(model, device)"
+        work, cells = "rsfast.map(model, scene, out, device=device)", math.ceil(side / SIDE) ** 2
+        title = f"memory above a tiny model, {side:,} x {side:,} px"
+        return memory_row(title, cells, load, work, model, scene, out, runtime.device)

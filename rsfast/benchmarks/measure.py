@@ -1,17 +1,24 @@
 """Timing that treats every contender alike."""
 
 import statistics
-import time
+import subprocess
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from rsfast.runtime.console import note
+from rsfast.runtime.timing import WARM_UP_CALLS, seconds_for, time_in_turns
 
 ROUNDS = 5
-WARM_UP_CALLS = 4  # enough for compilation and graph capture to be over
+_MEASURE_MEMORY = """
+import sys, time, rsfast
+kibibytes = lambda key: int(open("/proc/self/status").read().split(key)[1].split()[0])
+{preparation}
+before, started = kibibytes("VmRSS:"), time.perf_counter()
+{work}
+print(time.perf_counter() - started, kibibytes("VmHWM:") - before)
+"""
 
 Row = dict[str, Any]
 
@@ -24,28 +31,14 @@ class Contender:
     warm_up_calls: int = WARM_UP_CALLS
 
 
-def seconds_for(call: Callable[[], object], calls: int = 1) -> float:
-    """Wall time, with the GPU's queue drained at both ends."""
-    _drain_gpu()
-    started = time.perf_counter()
-    for _ in range(calls):
-        call()
-    _drain_gpu()
-    return time.perf_counter() - started
-
-
 def compare(subject: str, contenders: Mapping[str, Contender], images: int) -> list[Row]:
     """Time about `images` images for each contender, in rounds taken in turn so that drift hits all alike."""
     note(f"Timing {subject}: {', '.join(contenders)}")
     warm_up = {name: seconds_for(each.call, each.warm_up_calls) for name, each in contenders.items()}
     calls = {name: calls_per_round(images, each.images_per_call) for name, each in contenders.items()}
-    rounds = [
-        {name: seconds_for(each.call, calls[name]) for name, each in contenders.items()}
-        for _ in range(ROUNDS)
-    ]
+    rounds = time_in_turns([(each.call, calls[name]) for name, each in contenders.items()], ROUNDS)
     rows = []
-    for name, each in contenders.items():
-        seconds = [one_round[name] for one_round in rounds]
+    for (name, each), seconds in zip(contenders.items(), rounds, strict=True):
         images_per_round = calls[name] * each.images_per_call
         median = statistics.median(seconds)
         rows.append(
@@ -67,8 +60,10 @@ def calls_per_round(images: int, images_per_call: int) -> int:
     return max(1, round(images / ROUNDS / images_per_call))
 
 
-def _drain_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    elif torch.backends.mps.is_available():
-        torch.mps.synchronize()
+def memory_row(subject: str, images: int, preparation: str, work: str, *arguments: object) -> Row:
+    """`work` is Python that runs in a process of its own. The peak is that above what `preparation` left."""
+    program = _MEASURE_MEMORY.format(preparation=preparation, work=work)
+    printed = subprocess.check_output([sys.executable, "-c", program, *map(str, arguments)])
+    seconds, kibibytes = map(float, printed.split())
+    rate = {"images_per_second": images / seconds, "seconds": seconds, "images": images}
+    return {"subject": subject, "implementation": "rsfast", **rate, "peak_memory_mb": kibibytes / 1024}

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rsfast.inference.engine import Forward
 from rsfast.inference.exporting.sessions import Session
 from rsfast.inference.exporting.tracing import trace
 from rsfast.inference.openvino_engine import PIXELS_PER_REQUEST, core, import_openvino, openvino_graph
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.device import Precision
-
-Forward = Callable[[Tensor], Tensor]
 
 
 def engine_peers(model: Classifier, batch: Tensor, precision: Precision) -> dict[str, Callable[[], Forward]]:

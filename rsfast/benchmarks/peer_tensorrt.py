@@ -12,7 +12,7 @@ from rsfast.inference.exporting.tracing import trace
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.device import DTYPES, Precision
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.graphs import Replayed
+from rsfast.runtime.graphs import CudaGraph
 
 PRECISIONS: tuple[Precision, ...] = "fp32", "fp16"  # ONNX has no bf16 convolution at our operator set
 
@@ -30,7 +30,7 @@ def tensorrt_forward(model: Classifier, precision: Precision, batch_size: int) -
         context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
         return logits
 
-    return Replayed(forward, "TensorRT")
+    return CudaGraph(forward, "TensorRT")
 
 
 def _built(graph: bytes, shape: tuple[int, ...]) -> Any:

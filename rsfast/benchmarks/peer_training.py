@@ -16,7 +16,7 @@ from rsfast.benchmarks import peer_chains
 from rsfast.benchmarks.inference import stock_forward
 from rsfast.models.classifier import Classifier
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.study import Study
+from rsfast.recipes.setup import Setup
 from rsfast.runtime.device import Precision, Runtime
 from rsfast.training.objectives import distillation_loss, supervised_loss
 
@@ -24,12 +24,12 @@ Batches = Iterator[tuple[Tensor, Tensor]]
 
 
 def plain_steps(
-    study: Study, recipe: Recipe, student: Classifier, teacher: Classifier | None, folder: Path
+    setup: Setup, recipe: Recipe, student: Classifier, teacher: Classifier | None, folder: Path
 ) -> Iterator[Tensor]:
     """ImageFolder on JPEG files, written to `folder`; PIL transforms in a DataLoader; eager fp32."""
-    device = study.runtime.device
-    for index in study.split.train:
-        image, label = study.data[index]
+    device = setup.runtime.device
+    for index in setup.split.train:
+        image, label = setup.data[index]
         (folder / f"{label:05}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"{label:05}" / f"{index}.jpg", quality=95)
     files = ImageFolder(folder, peer_chains.pil_chain(recipe.stage.chain))
@@ -43,7 +43,7 @@ def plain_steps(
 
 
 def tuned_steps(
-    study: Study,
+    setup: Setup,
     recipe: Recipe,
     student: Classifier,
     teacher: Classifier | None,
@@ -51,7 +51,7 @@ def tuned_steps(
     compiled: bool,
 ) -> Iterator[Tensor]:
     """Images in memory, channels_last, fused AdamW, and bf16 wherever it helps."""
-    runtime, device = study.runtime.for_stock_layers(student), study.runtime.device
+    runtime, device = setup.runtime.for_stock_layers(student), setup.runtime.device
     model = student.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if compiled:
         model.compile(dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
@@ -60,7 +60,7 @@ def tuned_steps(
     )
     teach = teacher and stock_forward(teacher, device, teacher_precision, torch.channels_last, compiled)
     return _steps(
-        _fastest_batches(study, recipe), model, teach, optimizer, recipe, runtime, torch.channels_last
+        _fastest_batches(setup, recipe), model, teach, optimizer, recipe, runtime, torch.channels_last
     )
 
 
@@ -74,7 +74,7 @@ def _steps(
     layout: torch.memory_format,
 ) -> Iterator[Tensor]:
     cutmix = peer_chains.stock_cutmix(recipe.stage.chain, len(model.card.classes))
-    finished_ramp = torch.ones((), device=runtime.device)
+    task, finished_ramp = model.card.task, torch.ones((), device=runtime.device)
     scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
     model.train()
     for images, labels in batches:
@@ -84,9 +84,9 @@ def _steps(
         teacher_logits = teacher(images) if teacher else None
         with runtime.autocast():
             logits = model(images)
-        loss = supervised_loss(logits, targets, model, recipe.stage)
+        loss = supervised_loss(task, logits, targets, model, recipe.stage)
         if teacher_logits is not None:
-            loss = distillation_loss(loss, logits, teacher_logits, recipe.distillation, finished_ramp)
+            loss = loss + distillation_loss(task, logits, teacher_logits, recipe.distillation, finished_ramp)
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
@@ -94,15 +94,15 @@ def _steps(
         yield loss.detach()
 
 
-def _fastest_batches(study: Study, recipe: Recipe) -> Batches:
+def _fastest_batches(setup: Setup, recipe: Recipe) -> Batches:
     """albumentations on a CPU; batched torchvision on a GPU, or where albumentations is not installed."""
-    device, chain = study.runtime.device, recipe.stage.chain
-    pixels = np.stack([study.data[index][0] for index in study.split.train])
+    device, chain = setup.runtime.device, recipe.stage.chain
+    pixels = np.stack([setup.data[index][0] for index in setup.split.train])
     if device.type == "cpu" and find_spec("albumentations"):
         # Workers would take cores from the model, so a small machine is better off without.
-        images = _InMemory(pixels, study.labels("train"), peer_chains.albumentations_chain(chain))
+        images = _InMemory(pixels, setup.labels("train"), peer_chains.albumentations_chain(chain))
         return _loaded(images, recipe, torch.get_num_threads() // 8, device)
-    stored, labels = torch.from_numpy(pixels).to(device), torch.tensor(study.labels("train"), device=device)
+    stored, labels = torch.from_numpy(pixels).to(device), torch.tensor(setup.labels("train"), device=device)
     transform = peer_chains.device_chain(chain)
     draws = (torch.randint(len(stored), (recipe.stage.batch_size,), device=device) for _ in count())
     return ((transform(stored[indices].permute(0, 3, 1, 2)), labels[indices]) for indices in draws)

@@ -11,7 +11,7 @@ from rsfast.augment.parameters import draw
 from rsfast.benchmarks.subjects import subject
 from rsfast.imagery.bands import RGB
 from rsfast.imagery.units import Scaling
-from rsfast.inference.frozen import freeze_for_scoring
+from rsfast.inference.engine import Engine
 from rsfast.inference.probes import random_images
 from rsfast.kernels.cpu.swap import with_cpu_kernels
 from rsfast.kernels.raw_batch import RawBatch
@@ -54,7 +54,7 @@ def of_cpu_training(runtime: Runtime) -> float:
 def of_frozen(runtime: Runtime) -> float:
     """On a GPU, replayed as a graph if the runtime has those."""
     model = subject(MODEL, SIDE)
-    frozen = freeze_for_scoring(model, replace(runtime, compile=False), IMAGES, math.inf)
+    frozen = Engine(model, replace(runtime, compile=False), IMAGES).route(math.inf)
     if runtime.device.type == "cpu" and frozen.engine != "openvino":
         raise RsfastError("OpenVINO did not give PyTorch's logits, so PyTorch runs frozen models.")
     images = random_images(model.card, IMAGES)

@@ -28,7 +28,7 @@ def per_cent(fraction: float) -> str:
     return f"{100 * fraction:.2f}"
 
 
-def print_scores(results: Mapping[str, Mapping[str, Any]], protocol: str) -> None:
+def print_scores(results: Mapping[Any, Mapping[str, Any]], protocol: str | None) -> None:
     """A row for each name, from its `test` scores and any `training_seconds`."""
     names = {"oa": "OA %", "kappa": "kappa %", "precision": "precision %", "recall": "recall %", "f1": "F1 %"}
     timed = any("training_seconds" in result for result in results.values())

@@ -11,7 +11,8 @@ from rsfast.cli.output import JsonFlag, print_json, print_scores
 from rsfast.runtime.console import console
 
 if TYPE_CHECKING:
-    from rsfast.recipes.runs import Run
+    from rsfast.runs.folder import Run
+    from rsfast.runs.record import Record
 
 MODEL_HELP = "A short name (b0, b1, mbv2, ..), a timm name or an rsfast model file."
 RecipeOption = Annotated[str | None, Option(help="fast, or a paper's settings: slt, fst, hscnn or vit.")]
@@ -80,34 +81,33 @@ def demo(device: DeviceOption = None, as_json: JsonFlag = False) -> None:
 def print_run(run: "Run", as_json: bool) -> None:
     if console.quiet:  # under torchrun, on all ranks but one
         return
-    summary = run.summary()
     if as_json:
-        print_json(summary)
+        print_json(run.summary())
         return
-    print_scores(_named_results(summary), summary["protocol"])
-    for key in "alpha", "weight", "version", "model":
-        if key in summary:
-            print(f"{key.capitalize()}: {summary[key]}")
+    record = run.record
+    print_scores({name: each.as_json() for name, each in _named_records(record).items()}, record.protocol)
+    facts = {"Alpha": record.alpha, "Weight": record.weight, "Version": record.version, "Model": run.model}
+    print(*(f"{name}: {fact}" for name, fact in facts.items() if fact is not None), sep="\n")
 
 
-def _named_results(summary: dict[str, Any]) -> dict[str, Any]:
-    """Every model that a run scored, each with its `test` and perhaps its `training_seconds`."""
-    if "comparison" in summary:
-        versions = {"old": summary["earlier_version"], "new": summary["version"]}
+def _named_records(record: "Record") -> dict[str | None, "Record"]:
+    """Every model that a run scored."""
+    if record.comparison:
+        versions = {"old": record.earlier_version, "new": record.version}
         return {
-            f"{versions[age]} on {images} test images": {"test": test}
-            for images, tests in summary["comparison"].items()
+            f"{versions[age]} on {images} test images": type(record)(test)
+            for images, tests in record.comparison.items()
             for age, test in tests.items()
         }
-    results = {member["name"]: member for member in summary.get("members", [])}
-    if "teacher" in summary:
-        results["teacher"] = summary["teacher"]
-    for stage in summary.get("stages", []):
-        if "slow" in stage:
-            results |= {f"{stage['name']} {role}": stage[role] for role in ("fast", "slow")}
-        results[stage["name"] + " ensemble" * ("slow" in stage)] = stage
-        if "second_test" in stage:
-            results[f"{stage['name']} on testing.h5"] = {"test": stage["second_test"]}
-    if "stages" not in summary:
-        results["student" if "teacher" in summary else "ensemble" if results else "model"] = summary
-    return results
+    records = {member.name: member for member in record.members}
+    if record.teacher:
+        records["teacher"] = record.teacher
+    for stage in record.stages:
+        if stage.fast and stage.slow:
+            records |= {f"{stage.name} fast": stage.fast, f"{stage.name} slow": stage.slow}
+        records[f"{stage.name} ensemble" if stage.slow else stage.name] = stage
+        if stage.second_test:
+            records[f"{stage.name} on testing.h5"] = type(record)(stage.second_test)
+    if not record.stages:
+        records["student" if record.teacher else "ensemble" if records else "model"] = record
+    return records

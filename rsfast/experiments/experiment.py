@@ -13,24 +13,23 @@ from rsfast.data.dataset import Dataset, list_datasets, open_dataset
 from rsfast.experiments.cost import plan, seconds_per_image
 from rsfast.experiments.jobs import Ensemble, Job, Training
 from rsfast.experiments.pipeline import Column, Pipeline, Row
-from rsfast.recipes.changes import Changes
-from rsfast.recipes.runs import digest
-from rsfast.recipes.study import Study
+from rsfast.recipes.overrides import Overrides
+from rsfast.recipes.setup import Setup
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import home, read_json, write_json
+from rsfast.runtime.files import digest, home, read_json, write_json
 from rsfast.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
 class Experiment:
     pipeline: Pipeline
-    study_fields: dict[str, Any]  # those that the user gave, and the runtime
-    changes: Changes
+    setup_fields: dict[str, Any]  # those that the user gave, and the runtime
+    overrides: Overrides
     data: Dataset | None = None
     seeds: int | None = None
     row_words: Sequence[str] = ()
     images: int = inference.TABLE_IMAGES  # to time
-    _studies: dict[tuple[str, int], Study] = field(default_factory=dict)
+    _setups: dict[tuple[str, int], Setup] = field(default_factory=dict)
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -44,7 +43,7 @@ class Experiment:
     @cached_property
     def columns(self) -> list[Column]:
         """The paper's, narrowed to the user's dataset and ratio; or else one column of the user's own."""
-        own, ratio = self.pipeline.columns, self.study_fields.get("train_ratio")
+        own, ratio = self.pipeline.columns, self.setup_fields.get("train_ratio")
         if all(row.command == "bench" for row in self.rows):
             return own
         if not own[0].data:
@@ -66,7 +65,7 @@ class Experiment:
 
     @cached_property
     def seed_list(self) -> range:
-        first = self.study_fields.get("seed", 0)
+        first = self.setup_fields.get("seed", 0)
         return range(first, first + (self.seeds or self.pipeline.seeds))
 
     def plan(self) -> dict[str, Any]:
@@ -78,7 +77,7 @@ class Experiment:
             if row.command == "bench" and not self._timing(row, seed).exists()
         ]
         timing = sum(
-            self.images * seconds_per_image(row.model, inference.SIDE, self.study_fields["runtime"])
+            self.images * seconds_per_image(row.model, inference.SIDE, self.setup_fields["runtime"])
             for row in untimed
         )
         return {
@@ -89,21 +88,21 @@ class Experiment:
 
     def spread_over(self, ranks: Ranks) -> None:
         """Each rank does its share of the runs that are lacking, alone. `run` then finds them finished."""
-        if ranks.count == 1:
+        if ranks.world_size == 1:
             return
         trainings = self._trainings()
         students = [each for each in trainings if each.teacher]
-        ensembles = {each.teacher.order.folder: each.teacher for each in students if each.teacher}
+        ensembles = {each.teacher.run_folder.folder: each.teacher for each in students if each.teacher}
         waves: list[Sequence[Training | Ensemble]] = [
             [each for each in trainings if not each.teacher],
             list(ensembles.values()),
             students,
         ]
         for wave in waves:
-            for number in ranks.once(_unfinished, wave)[ranks.own :: ranks.count]:
+            for number in ranks.on_rank_zero(_unfinished, wave)[ranks.rank :: ranks.world_size]:
                 wave[number].run()
-                wave[number].study.close()
-            ranks.collect(None)  # the next wave needs all of this one
+                wave[number].setup.close()
+            ranks.all_gather_objects(None)  # the next wave needs all of this one
 
     def run(self) -> list[dict[str, Any]]:
         figures: dict[tuple[str, str], list[float]] = {}
@@ -111,7 +110,7 @@ class Experiment:
             for seed in self.seed_list:
                 for row in self.rows:
                     figures.setdefault((row.name, column.name), []).append(self._figure(row, column, seed))
-                self._studies.clear()  # each holds a loader, and that a copy of the data on the GPU
+                self._setups.clear()  # each holds a loader, and that a copy of the data on the GPU
         return [
             self._cell(row, column, figures[row.name, column.name])
             for row in self.rows
@@ -120,7 +119,7 @@ class Experiment:
 
     def departures(self) -> list[str]:
         """Why the figures do not compare with the paper's."""
-        given, changes = self.study_fields, self.changes
+        given, overrides = self.setup_fields, self.overrides
         reasons = {
             "another dataset or training ratio": any(
                 each not in self.pipeline.columns for each in self.columns
@@ -131,8 +130,8 @@ class Experiment:
                 if each in self.pipeline.columns
             ),
             "another split": "split_lists" in given or "split_seed" in given,
-            "other epochs": changes.epochs is not None,
-            "other settings": changes.batch_size is not None or bool(changes.set),
+            "other epochs": overrides.epochs is not None,
+            "other settings": overrides.batch_size is not None or bool(overrides.set),
             "random first weights": not given.get("pretrained", True),
             "the honest protocol": given.get("protocol") == "honest",
             "fewer seeds": len(self.seed_list) < self.pipeline.seeds,
@@ -149,7 +148,7 @@ class Experiment:
             (f"{shares} in per cent; " if trains else "Seconds; ")
             + (f"mean and sample deviation of {count} runs." if count > 1 else "one run.")
         ]
-        if trains and self.study_fields.get("protocol", "paper") == "paper":
+        if trains and self.setup_fields.get("protocol", "paper") == "paper":
             notes.append("Paper protocol: choices are made on the test set.")
         if reasons := self.departures():
             notes.append(f"This does not compare with the paper, because of {', '.join(reasons)}.")
@@ -167,26 +166,26 @@ class Experiment:
         return self.data or open_dataset(column.data)
 
     def _job(self, row: Row, column: Column, seed: int) -> Job:
-        if (column.name, seed) not in self._studies:
+        if (column.name, seed) not in self._setups:
             fields: dict[str, Any] = (
-                {"protocol": "paper", "split_seed": seed} | self.study_fields | {"seed": seed}
+                {"protocol": "paper", "split_seed": seed} | self.setup_fields | {"seed": seed}
             )
             fields["train_ratio"] = None if "split_lists" in fields else column.train_ratio
-            self._studies[column.name, seed] = Study(self._dataset(column), **fields)
-        return Job(row, self._studies[column.name, seed], Changes(set=column.set).then(self.changes))
+            self._setups[column.name, seed] = Setup(self._dataset(column), **fields)
+        return Job(row, self._setups[column.name, seed], Overrides(set=column.set).then(self.overrides))
 
     def _figure(self, row: Row, column: Column, seed: int) -> float:
         if row.command != "bench":
             return self._job(row, column, seed).figure()
         if not (path := self._timing(row, seed)).exists():
-            write_json(path, inference.table_seconds(row.model, self.images, self.study_fields["runtime"]))
+            write_json(path, inference.table_seconds(row.model, self.images, self.setup_fields["runtime"]))
         return read_json(path)
 
     def _timing(self, row: Row, repeat: int) -> Path:
         return (
             home()
             / "timings"
-            / f"{digest([row.model, repeat, self.images, self.study_fields['runtime'].describe()])[:16]}.json"
+            / f"{digest([row.model, repeat, self.images, self.setup_fields['runtime'].describe()])[:16]}.json"
         )
 
     def _cell(self, row: Row, column: Column, figures: list[float]) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rsfast.inference.frozen import Frozen
 from rsfast.runtime.device import Precision, Runtime, half_precision
 
 LEAST_AGREEMENT = 0.995
@@ -24,13 +23,11 @@ def trial_sample[Images: (np.ndarray, list)](images: Images) -> Images:
     return images[:: max(1, len(images) // TRIAL_IMAGES)]
 
 
-def lowest_that_agrees(
-    freeze_in: Callable[[Precision], Frozen], half: Precision, samples: Iterable[Tensor]
-) -> Frozen:
-    """The model in `half` if it passes a trial on `samples`, which are real batches, and else in fp32."""
-    quick, exact = freeze_in(half), freeze_in("fp32")
+def passes_trial(
+    quick: Callable[[Tensor], Tensor], exact: Callable[[Tensor], Tensor], samples: Iterable[Tensor]
+) -> bool:
     pairs = [(quick(batch), exact(batch)) for batch in samples]
-    return quick if pairs and _agree(*map(torch.cat, zip(*pairs, strict=True))) else exact
+    return bool(pairs) and _agree(*map(torch.cat, zip(*pairs, strict=True)))
 
 
 def in_two_passes(

@@ -1,10 +1,7 @@
 """Labels for image files."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict
@@ -12,14 +9,11 @@ from typing import NamedTuple, NotRequired, TypedDict
 import numpy as np
 import torch
 
-from rsfast.augment.augmenter import scaled
 from rsfast.data.images import find_images, read_images
 from rsfast.data.sources.files import ImageFile
 from rsfast.imagery.units import check_scaling
-from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring, is_large_job
-from rsfast.inference.precision import lowest_that_agrees, precision_to_try, trial_sample
-from rsfast.inference.turns import VIEWS, with_turns
-from rsfast.kernels.raw_batch import RawBatch
+from rsfast.inference.engine import TTA_VIEWS, Engine
+from rsfast.inference.precision import trial_sample
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.device import Precision, Runtime
@@ -59,9 +53,7 @@ class Predictor:
     def __init__(self, module: Classifier, runtime: Runtime) -> None:
         self.module = module
         self.classes = module.card.classes
-        self._runtime = runtime
-        self._batch_size = batch_size_for(module, runtime, sys.maxsize)
-        self._frozen: dict[tuple[bool, Precision], Frozen] = {}
+        self.engine = Engine(module, runtime)
 
     def predict(
         self, paths: Paths, top: int = 1, *, tta: bool = False, precision: Precision = "fp32"
@@ -83,45 +75,30 @@ class Predictor:
     def _stream(
         self, files: list[ImageFile], top: int, tta: bool, precision: Precision
     ) -> Iterator[Prediction | RsfastError]:
-        work = len(files) * (VIEWS if tta else 1)
-        large = is_large_job(self.module, self._runtime, work)
-        half = None if precision == "fp32" else precision_to_try(self._runtime, work)
-        frozen = self._route(files, work, large, half or "fp32")
-        forward = with_turns(frozen) if tta else frozen
+        views = len(files) * (TTA_VIEWS if tta else 1)
+        if precision != "fp32":
+            sample = self._batches(trial_sample(files), views)
+            precision = self.engine.lowest_precision(
+                views, (each.images for each in sample if isinstance(each, _Batch))
+            )
+            note(f"This job runs in {precision}: half precision needs a long job, and must pass a trial.")
+        route = self.engine.route(len(files), precision, tta)
         with progress("Predicting", len(files)) as advance:
-            for each in self._batches(files, large):
+            for each in self._batches(files, views):
                 if isinstance(each, RsfastError):
                     yield each
                     advance(1)
                 else:
-                    yield from self._predictions(each.paths, forward(each.images), top)
+                    yield from self._predictions(each.paths, route(each.images), top)
                     advance(len(each.paths))
 
-    def _route(self, files: list[ImageFile], work: int, large: bool, lowest: Precision) -> Frozen:
-        """A large job has an engine and full batches. A small one takes any, and waits for no compiler."""
-        if (large, lowest) not in self._frozen:
-            runtime = replace(self._runtime, graphs=self._runtime.graphs and large)
-            freeze_in = partial(freeze_for_scoring, self.module, runtime, self._batch_size, work)
-            if lowest == "fp32":
-                frozen = freeze_in("fp32")
-            else:
-                sample = self._batches(trial_sample(files), large)
-                frozen = lowest_that_agrees(
-                    freeze_in, lowest, (each.images for each in sample if isinstance(each, _Batch))
-                )
-                note(f"After a trial of {lowest} against fp32, this model runs in {frozen.precision}.")
-            self._frozen[large, lowest] = frozen
-        return self._frozen[large, lowest]
-
-    def _batches(self, files: list[ImageFile], large: bool) -> Iterator[_Batch | RsfastError]:
+    def _batches(self, files: list[ImageFile], views: int) -> Iterator[_Batch | RsfastError]:
         results = self._read(files)
-        while batch := list(islice(results, self._batch_size)):
+        while batch := list(islice(results, self.engine.batch_size)):
             yield from (each for each in batch if isinstance(each, RsfastError))
             if readable := [each for each in batch if not isinstance(each, RsfastError)]:
                 paths, images = zip(*readable, strict=True)
-                padding = images[-1:] * (self._batch_size - len(images)) * large
-                raw = RawBatch.of(torch.from_numpy(np.stack(images + padding)).to(self._runtime.device))
-                yield _Batch(paths, scaled(raw, self.module.card.scaling, None if large else "reference"))
+                yield _Batch(paths, self.engine.batch_of(np.stack(images), views))
 
     def _read(self, files: list[ImageFile]) -> Iterator[tuple[str, np.ndarray] | RsfastError]:
         card = self.module.card
@@ -137,7 +114,7 @@ class Predictor:
                 yield file.name, image
 
     def _predictions(self, paths: Sequence[str], logits: torch.Tensor, top: int) -> Iterator[Prediction]:
-        likeliest = logits[: len(paths)].softmax(1).topk(min(top, len(self.classes)))
+        likeliest = self.module.card.task.answers(logits, top)
         for path, confidences, labels in zip(paths, *(each.tolist() for each in likeliest), strict=True):
             guesses = [
                 Guess(label=self.classes[label], confidence=confidence)

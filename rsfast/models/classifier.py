@@ -14,6 +14,7 @@ from rsfast.imagery.fitting import Layout
 from rsfast.imagery.image import lowest_value
 from rsfast.imagery.units import Scaling, check_scaling
 from rsfast.models.network import Network
+from rsfast.models.tasks import SingleLabel, Task
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
@@ -45,6 +46,10 @@ class Card:
     @property
     def shape(self) -> tuple[int, int, int]:
         return *self.size, len(self.bands)
+
+    @property
+    def task(self) -> Task:
+        return SingleLabel(self.classes)
 
     @property
     def layout(self) -> Layout:

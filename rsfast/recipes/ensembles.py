@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from rsfast.inference.evaluation import frozen_logits
-from rsfast.inference.metrics import accuracy, log_loss, score
 from rsfast.models.classifier import Classifier, Mix, Protocol, combine
 from rsfast.models.model_file import read_model
-from rsfast.recipes.runs import Run
-from rsfast.recipes.scoring import LOGITS, LOGITS_NAME
-from rsfast.recipes.study import Study
+from rsfast.recipes.setup import Setup
+from rsfast.runs.folder import LOGITS, LOGITS_NAME, Run
+from rsfast.runs.record import Record
 from rsfast.runtime.errors import RsfastError
 
 SWEEP = tuple(tenths / 10 for tenths in range(1, 10))
@@ -30,14 +30,13 @@ class Member:
         if not (path := run.path / LOGITS_NAME).exists():
             raise RsfastError(f"{path} is gone. {LOGITS.if_damaged}")
         logits, _ = LOGITS.read(path)
-        return cls(name, read_model(run.model), logits, run.metrics["training_seconds"])
+        return cls(name, read_model(run.model), logits, run.record.training_seconds or 0.0)
 
-    def report(self, study: Study) -> dict[str, Any]:
-        test = score(self.logits["test"], study.labels("test"), study.data.classes)["test"]
-        return {"test": test, "training_seconds": self.seconds}
+    def record(self, setup: Setup) -> Record:
+        return Record(setup.test_scores(self.logits["test"])["test"], training_seconds=self.seconds)
 
-    def on_new_validation(self, study: Study) -> "Member":
-        validation = frozen_logits(self.model, study.loader, study.split.validation, study.runtime)
+    def on_new_validation(self, setup: Setup) -> "Member":
+        validation = frozen_logits(self.model, setup.loader, setup.split.validation, setup.runtime)
         return replace(self, logits=self.logits | {"validation": validation})
 
 
@@ -51,13 +50,10 @@ def mixed_logits(members: Sequence[Member], part: str, alpha: float, mix: Mix) -
 
 
 def sweep(
-    study: Study, members: Sequence[Member], alphas: Sequence[float], mix: Mix, part: str
+    setup: Setup, members: Sequence[Member], alphas: Sequence[float], mix: Mix, part: str
 ) -> list[dict[str, Any]]:
-    labels, mixed = study.labels(part), ((alpha, mixed_logits(members, part, alpha, mix)) for alpha in alphas)
-    return [
-        {"alpha": alpha, "oa": accuracy(each, labels), "loss": log_loss(each, labels)}
-        for alpha, each in mixed
-    ]
+    scores = partial(setup.task.quick_scores, labels=setup.labels(part))
+    return [{"alpha": alpha} | scores(mixed_logits(members, part, alpha, mix)) for alpha in alphas]
 
 
 def best_alpha(rows: list[dict[str, Any]], protocol: Protocol) -> float:
@@ -65,7 +61,7 @@ def best_alpha(rows: list[dict[str, Any]], protocol: Protocol) -> float:
     return min(rows, key=lambda row: -row["oa"] if protocol == "paper" else row["loss"])["alpha"]
 
 
-def join(study: Study, members: Sequence[Member], alpha: float, mix: Mix) -> Classifier:
+def join(setup: Setup, members: Sequence[Member], alpha: float, mix: Mix) -> Classifier:
     """One model of them all. A member that is an ensemble itself adds its networks."""
     models = [member.model for member in members]
     if len(models) == 1:
@@ -78,4 +74,4 @@ def join(study: Study, members: Sequence[Member], alpha: float, mix: Mix) -> Cla
             )
         networks += member.model.networks
         weights += [share * weight for weight in member.model.weights]
-    return Classifier(study.card().having_seen(*(model.card for model in models)), networks, weights, mix)
+    return Classifier(setup.card().having_seen(*(model.card for model in models)), networks, weights, mix)

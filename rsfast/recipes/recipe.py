@@ -1,8 +1,8 @@
 """Recipes: every setting of a method."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from math import inf
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from rsfast.augment.chain import CHAINS, Chain
 from rsfast.training.settings import Count, Distillation, Positive, Stage, Validated, Whole
@@ -10,6 +10,8 @@ from rsfast.training.settings import Count, Distillation, Positive, Stage, Valid
 SMALLEST_BATCH = 16  # that `least_steps` may choose
 MOST_STRETCH = 3  # by which `least_views` and `most_views` may change the epochs
 SMALL_TILE = 128  # px: as far as `tile_zoom` enlarges
+# These act only by choosing the epochs and the batch size.
+BUDGET_FIELDS = frozenset({"epochs", "least_views", "most_views", "least_steps", "cpu_batch_pixels"})
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,10 @@ class Recipe(Validated):
     def for_teachers(self) -> "Recipe":
         return replace(self, stage=replace(self.stage, epochs=self.teacher_epochs))
 
-    def training_identity(self) -> dict[str, Any]:
-        """The settings that shape a model trained without a teacher."""
-        return {
-            key: value for key, value in asdict(self).items() if key not in ("teacher_epochs", "distillation")
-        }
+    def unused(self) -> set[str]:
+        """A student's run names its teacher and its distillation apart."""
+        closing = () if self.closing_epochs else ["closing_rate"]
+        return {"name", "teacher_epochs", "distillation", *closing}
 
 
 _GEOMETRY_AND_COLOUR = Chain(grayscale=0, auto_contrast=0, blur=0, cutmix=0, gate="uniform", per_image=True)

@@ -1,126 +1,113 @@
 """Training one model through the stages of a recipe, with or without a teacher."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rsfast.inference.evaluation import frozen_logits
-from rsfast.inference.metrics import score
-from rsfast.models.classifier import Classifier
-from rsfast.models.model_file import MODEL_NAME
+from rsfast.models.model_file import MODEL_NAME, read_model
 from rsfast.models.network import Network
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import CHECKPOINTS, CURVES, TENSORBOARD, Order, Run, write_curve
-from rsfast.recipes.scoring import LOGITS, LOGITS_NAME, BestEpoch, held_out_logits, validation_points
+from rsfast.recipes.scoring import BestEpoch, held_out_logits, validation_points
+from rsfast.recipes.setup import Setup
 from rsfast.recipes.start import model_identity, start_model
-from rsfast.recipes.study import Study
-from rsfast.recipes.teaching import Teacher
+from rsfast.runs.folder import (
+    CHECKPOINTS,
+    CURVES,
+    LOGITS,
+    LOGITS_NAME,
+    TENSORBOARD,
+    Run,
+    RunFolder,
+    write_curve,
+)
+from rsfast.runs.record import Record
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import digest, file_digest
 from rsfast.training.checkpoint import Curve
 from rsfast.training.loop import train_stage
 from rsfast.training.settings import Stage
-from rsfast.training.step import Step, Teaching
+from rsfast.training.step import Step
+from rsfast.training.teachers import FrozenTeacher
 
 LEAST_EARLY_SIDE = 64  # px: as far as `early_zoom` shrinks
 
 
 def train(
-    study: Study, recipe: Recipe, model: str, out: Path | None = None, teacher: Run | None = None
+    setup: Setup, recipe: Recipe, model: str, out: Path | None = None, teacher: Run | None = None
 ) -> Run:
-    def work(folder: Path) -> dict[str, Any]:
-        start = start_model(study, recipe, model).to(study.runtime.device)
-        taught_by = Teacher(study, teacher) if teacher else None
-        return _Training(study, recipe, Path(model).name, start, taught_by, folder)()
-
-    return training_order(study, recipe, model, out, teacher).fill(work)
+    work = partial(_train, setup, recipe, model, teacher)
+    return training_folder(setup, recipe, model, out, teacher).get_or_make(work)
 
 
-def training_order(
-    study: Study, recipe: Recipe, model: str, out: Path | None = None, teacher: Run | None = None
-) -> Order:
-    settings = study.identity(recipe) | {"model": model_identity(model)}
+def training_folder(
+    setup: Setup, recipe: Recipe, model: str, out: Path | None = None, teacher: Run | None = None
+) -> RunFolder:
+    identity = setup.identity(recipe) | {"model": model_identity(model)}
     if teacher:
-        settings |= {
-            "teacher": model_identity(str(teacher.model)),
-            "distillation": asdict(recipe.distillation),
-        }
-    label = f"{'distill' if teacher else 'train'}-{Path(model).stem}-{study.data.name}"
-    return study.order(label, settings, out)
+        identity |= {"teacher": model_identity(str(teacher.model)), "distillation": recipe.distillation}
+    label = f"{'distill' if teacher else 'train'}-{Path(model).stem}-{setup.data.name}"
+    return setup.run_folder(label, identity, out)
 
 
-@dataclass
-class _Training:
-    study: Study
-    recipe: Recipe
-    name: str
-    model: Classifier
-    teacher: Teacher | None
-    folder: Path
-    metrics: dict[str, Any] = field(default_factory=dict)
-
-    def __call__(self) -> dict[str, Any]:
-        study, model = self.study, self.model
-        networks = list(model.networks)
-        if self.teacher:
-            model.card = model.card.having_seen(self.teacher.model.card)
-            networks += self.teacher.model.networks
-        stages = [_accepted(stage, networks) for stage in study.stages(self.recipe)]
-        judge = partial(score, labels=study.labels("test"), classes=study.data.classes)
-        curve, tests = [], []
-        for number, stage in enumerate(stages, start=1):
-            curve += [{"step": number} | row for row in self._fit(stage, number, len(stages))]
-            if number < len(stages):
-                tests.append(
-                    judge(frozen_logits(model, study.loader, study.split.test, study.runtime))["test"]
-                )
-
-        study.runtime.ranks.once(write_curve, self.folder / CURVES, curve)
-        logits = held_out_logits(study, model)
-        if not logits["test"].isfinite().all():
-            raise RsfastError(
-                f"Training {self.name} diverged: its logits are not finite. Try a lower --set learning_rate."
+def _train(setup: Setup, recipe: Recipe, name: str, taught_by: Run | None, folder: Path) -> Record:
+    model, runtime = start_model(setup, recipe, name).to(setup.runtime.device), setup.runtime
+    teacher_model = read_model(taught_by.model) if taught_by else None
+    if teacher_model:
+        model.card = model.card.having_seen(teacher_model.card)
+    networks = model.networks + (teacher_model.networks if teacher_model else [])
+    stages = [_accepted(stage, networks) for stage in setup.stages(recipe)]
+    curve, records, teacher, best_epoch = Curve(), [], None, None
+    for number, stage in enumerate(stages, start=1):
+        title = f"{'Distilling into' if taught_by else 'Training'} {Path(name).name}"
+        title += f", step {number}" * (len(stages) > 1)
+        note(f"{title}: {stage.epochs} epochs over {len(setup.split.train):,} images, in {folder}")
+        sampler = setup.stage_sampler(stage, number - 1)
+        if taught_by and teacher_model:
+            store = (
+                setup.home / "teacher-logits" / digest([file_digest(taught_by.model), setup.data_identity()])
             )
-        study.save(model, self.folder / MODEL_NAME)
-        study.runtime.ranks.once(LOGITS.write, self.folder / LOGITS_NAME, logits, {})
-        evaluation = judge(logits["test"])
-        if tests:
-            numbered = enumerate([*tests, evaluation["test"]], start=1)
-            self.metrics["stages"] = [{"name": f"step {number}", "test": test} for number, test in numbered]
-        seconds = sum(row["seconds"] for row in curve)
-        return {"protocol": model.card.protocol, **self.metrics, "training_seconds": seconds, **evaluation}
+            teacher = FrozenTeacher(teacher_model, recipe.distillation, sampler, stage.epochs, runtime, store)
+        step = Step(model.networks[0], sampler, stage, runtime, teacher)
+        setup.write_circumstances(folder, step)
+        checkpoint = folder / CHECKPOINTS / f"step-{number}.safetensors"
+        keeps_best = number == len(stages) and recipe.best_epoch and setup.protocol == "paper"
+        best = BestEpoch(setup, model, checkpoint) if keeps_best else None
+        scores = best or partial(validation_points, setup, model, stage.epochs)
+        after_epoch = partial(_after_epoch, setup, scores, folder / TENSORBOARD / f"step-{number}")
+        curve += [{"step": number} | row for row in train_stage(step, checkpoint, title, after_epoch)]
+        best_epoch = best.restore() if best else None
+        del step  # and its graph, before scoring asks for memory
+        logits = held_out_logits(setup, model)
+        records.append(Record(setup.test_scores(logits["test"])["test"], name=f"step {number}"))
 
-    def _fit(self, stage: Stage, number: int, stages: int) -> Curve:
-        study, teacher = self.study, self.teacher
-        title = f"{'Distilling into' if teacher else 'Training'} {self.name}"
-        if stages > 1:
-            title += f", step {number}"
-        note(f"{title}: {stage.epochs} epochs over {len(study.split.train):,} images, in {self.folder}")
-        feed = study.feed(stage, number - 1)
-        teaching = Teaching(teacher.logits(stage, feed), self.recipe.distillation) if teacher else None
-        step = Step(self.model.networks[0], feed, stage, study.runtime, teaching)
-        study.record(self.folder, step)
-        checkpoint = self.folder / CHECKPOINTS / f"step-{number}.safetensors"
-        best = None
-        if number == stages and self.recipe.best_epoch and study.protocol == "paper":
-            best = BestEpoch(study, self.model, checkpoint)
-        scores = best or partial(validation_points, study, self.model, stage.epochs)
-        curve = train_stage(step, checkpoint, title, partial(self._after_epoch, scores, number))
-        if best:
-            self.metrics["best_epoch"] = best.restore()
-        if teacher and teaching:
-            about_logits = teaching.logits.route | {"stored_epochs": teaching.logits.stored_epochs}
-            self.metrics["teacher"] = teacher.run.summary() | about_logits
-        return curve
+    runtime.ranks.on_rank_zero(write_curve, folder / CURVES, curve)
+    if not logits["test"].isfinite().all():
+        raise RsfastError(f"{title} diverged: its logits are not finite. Try a lower --set learning_rate.")
+    setup.save(model, folder / MODEL_NAME)
+    runtime.ranks.on_rank_zero(LOGITS.write, folder / LOGITS_NAME, logits, {})
+    return Record(
+        **setup.test_scores(logits["test"]),
+        protocol=model.card.protocol,
+        training_seconds=sum(row["seconds"] for row in curve),
+        best_epoch=best_epoch,
+        stages=tuple(records) if len(stages) > 1 else (),
+        teacher=replace(
+            taught_by.inside_another(), **teacher.about_route, stored_epochs=teacher.stored_epochs
+        )
+        if taught_by and teacher
+        else None,
+    )
 
-    def _after_epoch(
-        self, scores: Callable[[int], dict[str, float]], number: int, row: dict[str, Any]
-    ) -> None:
-        row |= scores(row["epoch"])
-        if self.study.tensorboard:
-            self.study.runtime.ranks.once(_log, self.folder / TENSORBOARD / f"step-{number}", row)
+
+def _after_epoch(
+    setup: Setup, scores: Callable[[int], dict[str, float]], logs: Path, row: dict[str, Any]
+) -> None:
+    row |= scores(row["epoch"])
+    if setup.tensorboard:
+        setup.runtime.ranks.on_rank_zero(_log, logs, row)
 
 
 def _log(folder: Path, row: dict[str, Any]) -> None:

@@ -10,9 +10,9 @@ from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import model_path, names_a_file, read_model
 from rsfast.models.network import Network, build_network
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import file_digest
-from rsfast.recipes.study import Study
+from rsfast.recipes.setup import Setup
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import file_digest
 from rsfast.training.loop import seeded
 
 
@@ -25,27 +25,27 @@ def model_identity(model: str) -> str:
     return f"file:{file_digest(path)}"
 
 
-def start_model(study: Study, recipe: Recipe, model: str) -> Classifier:
-    if len(study.data.classes) < 2:
+def start_model(setup: Setup, recipe: Recipe, model: str) -> Classifier:
+    if len(setup.data.classes) < 2:
         raise RsfastError(
-            f"'{study.data.name}' has one class, and a classifier needs two. Add another class's images, "
+            f"'{setup.data.name}' has one class, and a classifier needs two. Add another class's images, "
             "or add these to a two-speed model with `rsfast update`."
         )
-    with seeded((study.seed,), torch.device("cpu")):
+    with seeded((setup.seed,), torch.device("cpu")):
         if names_a_file(model):
-            return _continued(study, recipe, open_for(study, model), model)
-        data = study.data
-        side = recipe.input_side(min(data.shape[:2]), study.pretrained and model != "hscnn")
-        network = build_network(model, data.shape, len(data.classes), study.pretrained, side)
+            return _continued(setup, recipe, open_for(setup, model), model)
+        data = setup.data
+        side = recipe.input_side(min(data.shape[:2]), setup.pretrained and model != "hscnn")
+        network = build_network(model, data.shape, len(data.classes), setup.pretrained, side)
         _start_head(network, recipe)
-        return Classifier(study.card(), [network])
+        return Classifier(setup.card(), [network])
 
 
-def open_for(study: Study, path: str) -> Classifier:
-    """A model file that can take part in `study`: it knows this kind of pixel and none of the test images."""
+def open_for(setup: Setup, path: str) -> Classifier:
+    """A model file that can take part in `setup`: it knows this kind of pixel and none of the test images."""
     model = read_model(Path(path))
-    model.card.check_input(study.data)
-    study.check_unseen(model.card, path)
+    model.card.check_input(setup.data)
+    setup.check_unseen(model.card, path)
     return model
 
 
@@ -56,11 +56,11 @@ def _start_head(network: Network, recipe: Recipe) -> None:
 
 
 @torch.no_grad()
-def _continued(study: Study, recipe: Recipe, earlier: Classifier, name: str) -> Classifier:
-    """`earlier` with the study's classes. Those that it knows, by name, keep their part of the classifier."""
+def _continued(setup: Setup, recipe: Recipe, earlier: Classifier, name: str) -> Classifier:
+    """`earlier` with the setup's classes. Those that it knows, by name, keep their part of the classifier."""
     if len(earlier.networks) > 1:
         raise RsfastError(f"{name} is an ensemble. Train one of its members, or use it with --teachers.")
-    card, old = study.card().having_seen(earlier.card), earlier.networks[0]
+    card, old = setup.card().having_seen(earlier.card), earlier.networks[0]
     new = Network(replace(old.architecture, classes=len(card.classes)), card.size)
     _start_head(new, recipe)
     shared = [label for label in card.classes if label in earlier.card.classes]

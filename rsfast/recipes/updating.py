@@ -3,49 +3,48 @@
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from rsfast.data.combined import CombinedDataset
 from rsfast.data.dataset import Dataset, open_dataset
 from rsfast.data.sources.listing import PARTS
 from rsfast.data.splits import Split, families
+from rsfast.data.views import CombinedDataset
 from rsfast.inference.evaluation import frozen_logits
-from rsfast.inference.metrics import score
 from rsfast.models.classifier import Classifier, Lineage
 from rsfast.models.model_file import MODEL_NAME, read_model
-from rsfast.recipes.changes import Changes
 from rsfast.recipes.ensembles import Member, mixed_logits
-from rsfast.recipes.runs import Run
+from rsfast.recipes.overrides import Overrides
 from rsfast.recipes.scoring import held_out_logits
+from rsfast.recipes.setup import Setup
 from rsfast.recipes.single import train
 from rsfast.recipes.start import model_identity
-from rsfast.recipes.study import Study
 from rsfast.recipes.two_speed import FAST, assemble, recipes
+from rsfast.runs.folder import Run
+from rsfast.runs.record import Record
 from rsfast.runtime.errors import RsfastError
 
 
-def update(new: Study, changes: Changes, model: Path, major: bool, out: Path | None = None) -> Run:
+def update(new: Setup, overrides: Overrides, model: Path, major: bool, out: Path | None = None) -> Run:
     """Retrain on all that `model` has seen and on `new`'s data. The earlier version stays as it is."""
     old = read_model(model)
     if old.lineage is None:
         raise RsfastError(f"{model} is no two-speed model. Make one with `rsfast two-speed`.")
     if new.loader_kind == "ffcv":
         raise RsfastError("An update reads several datasets as one, which FFCV cannot. Leave --loader out.")
-    changes = Changes(**old.lineage.changes).then(changes)
-    study = _combined_study(new, old, old.lineage)
-    study.check_unseen(old.card, str(model))
-    settings = study.identity(*recipes(changes)) | {
+    overrides = Overrides(**old.lineage.changes).then(overrides)
+    setup = _combined_setup(new, old, old.lineage)
+    setup.check_unseen(old.card, str(model))
+    identity = setup.identity(*recipes(overrides)) | {
         "earlier": model_identity(str(model)),
         "major": major and model_identity(old.lineage.slow),
-        "changes": asdict(changes),
+        "changes": asdict(overrides),
     }
-    order = study.order(f"update-{new.data.name}", settings, out)
-    return order.fill(partial(_update, study, changes, old, old.lineage, major))
+    folder = setup.run_folder(f"update-{new.data.name}", identity, out)
+    return folder.get_or_make(partial(_update, setup, overrides, old, old.lineage, major))
 
 
-def _combined_study(new: Study, old: Classifier, lineage: Lineage) -> Study:
+def _combined_setup(new: Setup, old: Classifier, lineage: Lineage) -> Setup:
     earlier = [_open_earlier(name) for name in lineage.datasets if name != new.data.reference]
     for each in *earlier, new.data:
         old.card.check_input(each)
@@ -92,33 +91,34 @@ def _parts(data: Dataset, hashes: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def _update(
-    study: Study, changes: Changes, old: Classifier, lineage: Lineage, major: bool, folder: Path
-) -> dict[str, Any]:
-    fast_recipe, slow_recipe = recipes(changes)
+    setup: Setup, overrides: Overrides, old: Classifier, lineage: Lineage, major: bool, folder: Path
+) -> Record:
+    fast_recipe, slow_recipe = recipes(overrides)
     slow = None
     if major:
-        slow = Member.of(lineage.slow, train(study, slow_recipe, lineage.slow))
+        slow = Member.of(lineage.slow, train(setup, slow_recipe, lineage.slow))
     elif len(old.networks) > 1:
         kept = Classifier(old.card, old.networks[1:])
-        slow = Member(lineage.slow, kept, held_out_logits(study, kept))
-    fast = Member.of(FAST, train(study, fast_recipe, FAST))
-    successor = replace(lineage, changes=asdict(changes)).next(major, study.data.reference, study.hashes())
-    ensemble, report = assemble(study, fast, slow, successor)
-    study.record(folder)
-    study.save(ensemble, folder / MODEL_NAME)
+        slow = Member(lineage.slow, kept, held_out_logits(setup, kept))
+    fast = Member.of(FAST, train(setup, fast_recipe, FAST))
+    successor = replace(lineage, changes=asdict(overrides)).next(major, setup.data.reference, setup.hashes())
+    ensemble, record = assemble(setup, fast, slow, successor)
+    setup.write_circumstances(folder)
+    setup.save(ensemble, folder / MODEL_NAME)
 
-    test, labels, classes = study.split.test, study.labels("test"), study.data.classes
+    test, labels = setup.split.test, setup.labels("test")
     logits = {
-        "old": frozen_logits(old, study.loader, test, study.runtime),
-        "new": mixed_logits([fast, slow] if slow else [fast], "test", report["weight"], "probabilities"),
+        "old": frozen_logits(old, setup.loader, test, setup.runtime),
+        "new": mixed_logits([fast, slow] if slow else [fast], "test", ensemble.weights[0], "probabilities"),
     }
-    earlier = np.isin(study.data.hashes[test], lineage.hashes["test"])
+    earlier = np.isin(setup.data.hashes[test], lineage.hashes["test"])
     groups = {"all": np.ones_like(earlier), "earlier": earlier, "added": ~earlier}
     comparison = {
         name: {
-            age: score(each[chosen.tolist()], labels[chosen], classes)["test"] for age, each in logits.items()
+            age: setup.task.evaluate(each[chosen.tolist()], labels[chosen])["test"]
+            for age, each in logits.items()
         }
         for name, chosen in groups.items()
         if chosen.any()
     }
-    return report | {"earlier_version": lineage.name, "comparison": comparison}
+    return replace(record, earlier_version=lineage.name, comparison=comparison)

@@ -5,7 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from rsfast.inference.metrics import overall_scores
+from rsfast.models.metrics import overall_scores
 from rsfast.reporting.records import Result
 
 CONFIDENCE = 0.95

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL.Image import Image
 
-from rsfast.inference.metrics import Evaluation, Scores
+from rsfast.models.metrics import Evaluation, Scores
 
 Curve = list[dict[str, float]]  # a row for each epoch, without the columns that it did not measure
 

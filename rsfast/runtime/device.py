@@ -63,7 +63,7 @@ class Runtime:
     def with_all_ranks(self) -> "Runtime":
         """For work that the processes of `torchrun` share. Their messages are not captured in graphs."""
         ranks = Ranks.join(self.device)
-        return replace(self, ranks=ranks, graphs=self.graphs and ranks.count == 1)
+        return replace(self, ranks=ranks, graphs=self.graphs and ranks.world_size == 1)
 
     def autocast(self) -> torch.autocast:
         # Cached casts would be captured once and go stale as the weights move.
@@ -80,7 +80,7 @@ class Runtime:
             "precision": self.precision,
             "compile": self.compile,
             "graphs": self.graphs,
-            "ranks": self.ranks.count,
+            "ranks": self.ranks.world_size,
             "versions": {"python": platform.python_version()} | {n: metadata.version(n) for n in installed},
         }
 

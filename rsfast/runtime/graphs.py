@@ -15,7 +15,7 @@ from rsfast.runtime.snapshot import Snapshot, moved_alike
 EAGER_CALLS = 3
 
 
-class Replayed:
+class CudaGraph:
     """Calls `function` a few times as usual, captures it, and replays it from then on.
 
     The first calls let kernels compile and optimiser state appear. They do real work, so there is nothing

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,7 +29,7 @@ def free_bytes(gpu: torch.device) -> int:
 
 def frozen_pixels(memory: float) -> int:
     """The most in a frozen model's batch. A power of two, so that like runs compile for the same shapes."""
-    return 2 ** int(math.log2(max(1, FROZEN_SHARE * memory / FROZEN_BYTES_PER_PIXEL)))
+    return 2 ** int(math.log2(max(1, FROZEN_SHARE * min(memory, sys.maxsize) / FROZEN_BYTES_PER_PIXEL)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -23,8 +23,8 @@ LONGEST_WAIT_FOR_OBJECTS = timedelta(days=30)
 
 @dataclass(frozen=True)
 class Ranks:
-    own: int = 0
-    count: int = 1
+    rank: int = 0
+    world_size: int = 1
 
     @classmethod
     def join(cls, device: torch.device) -> "Ranks":
@@ -41,13 +41,13 @@ class Ranks:
 
     @property
     def leads(self) -> bool:
-        return self.own == 0
+        return self.rank == 0
 
-    def once[**Arguments, Result](
+    def on_rank_zero[**Arguments, Result](
         self, action: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """The leader acts, and all receive its result or its error. This is how a job has one writer."""
-        if self.count == 1:
+        """Rank zero acts, and all receive its result or its error. This is how a job has one writer."""
+        if self.world_size == 1:
             return action(*args, **kwargs)
         outcome: list[Any] = [None, None]
         if self.leads:
@@ -60,36 +60,36 @@ class Ranks:
             raise outcome[1]
         return outcome[0]
 
-    def collect[Value](self, own: Value) -> list[Value]:
+    def all_gather_objects[Value](self, own: Value) -> list[Value]:
         """Every rank's value, in the order of the ranks."""
-        values = [own] * self.count
-        if self.count > 1:
+        values = [own] * self.world_size
+        if self.world_size > 1:
             distributed.all_gather_object(values, own, _group_for_objects())
         return values
 
-    def part(self, batch: Tensor) -> Tensor:
+    def shard(self, batch: Tensor) -> Tensor:
         """This rank's part of a batch that divides evenly."""
-        return batch if self.count == 1 else batch.chunk(self.count)[self.own]
+        return batch if self.world_size == 1 else batch.chunk(self.world_size)[self.rank]
 
-    def whole(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         """The batch that the ranks' parts make up.
 
         Every rank is to compute the same loss from it, and DDP to average their gradients. So the gradient
         that flows back into `part` is multiplied by the number of ranks.
         """
-        if self.count == 1:
+        if self.world_size == 1:
             return part
-        parts = [part.new_empty(part.shape) for _ in range(self.count)]
+        parts = [part.new_empty(part.shape) for _ in range(self.world_size)]
         distributed.all_gather(parts, part.detach().contiguous())
-        parts[self.own] = part.detach() + self.count * (part - part.detach())
+        parts[self.rank] = part.detach() + self.world_size * (part - part.detach())
         return torch.cat(parts)
 
-    def average(self, tensors: Iterable[Tensor]) -> None:
+    def all_reduce_mean(self, tensors: Iterable[Tensor]) -> None:
         """In place."""
-        if self.count > 1:
+        if self.world_size > 1:
             for tensor in tensors:
                 distributed.all_reduce(tensor)
-                tensor /= self.count
+                tensor /= self.world_size
 
 
 @cache

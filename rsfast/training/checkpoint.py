@@ -28,7 +28,7 @@ def save_checkpoint(path: Path, step: Step, curve: Curve) -> None:
 
 def restore_checkpoint(path: Path, step: Step) -> Curve:
     """The finished epochs, if any. Call before the first step: it replaces tensors that a graph captures."""
-    sound = step.runtime.ranks.once(_newest_sound, path)
+    sound = step.runtime.ranks.on_rank_zero(_newest_sound, path)
     if sound is None:
         return []
     tensors, description = FORMAT.read(sound)

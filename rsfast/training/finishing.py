@@ -38,4 +38,4 @@ def settle_statistics(network: nn.Module, batches: Iterable[Tensor], runtime: Ru
 
 def share_statistics(network: nn.Module, runtime: Runtime) -> None:
     """Each rank's BatchNorm has seen only its own part of the batches."""
-    runtime.ranks.average(each for name, each in network.named_buffers() if ".running_" in name)
+    runtime.ranks.all_reduce_mean(each for name, each in network.named_buffers() if ".running_" in name)

@@ -24,17 +24,17 @@ def train_stage(
 
     `after_epoch` is given each finished epoch's row of the curve, and may add to it.
     """
-    epochs, steps, ranks = step.stage.epochs, step.feed.steps, step.runtime.ranks
+    epochs, steps, ranks = step.stage.epochs, step.sampler.steps, step.runtime.ranks
     curve = restore_checkpoint(checkpoint, step)
     if curve:
         note(f"{title}: resuming after epoch {len(curve)} of {epochs}.")
     save_at = -math.inf
-    own_stream = [] if ranks.leads else [ranks.own]  # or every rank would drop out the same units
+    own_stream = [] if ranks.leads else [ranks.rank]  # or every rank would drop out the same units
     with progress(title, epochs * steps, done=len(curve) * steps) as advance:
         for epoch in range(len(curve), epochs):
             started = time.monotonic()
             total_loss = torch.zeros((), device=step.runtime.device)
-            with seeded((*step.feed.key, epoch, *own_stream), step.runtime.device):
+            with seeded((*step.sampler.key, epoch, *own_stream), step.runtime.device):
                 for loss in step.epoch(epoch):
                     total_loss += loss
                     advance(1)
@@ -47,7 +47,7 @@ def train_stage(
             row = {"epoch": epoch + 1, "loss": mean_loss, "seconds": time.monotonic() - started}
             after_epoch(row)
             curve.append(row)
-            save_at = ranks.once(_save_if_due, checkpoint, step, curve, save_at)
+            save_at = ranks.on_rank_zero(_save_if_due, checkpoint, step, curve, save_at)
     return curve
 
 

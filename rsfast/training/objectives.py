@@ -2,16 +2,21 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from rsfast.models.tasks import Task
 from rsfast.training.settings import Distillation, Stage
 
 
 def supervised_loss(
-    logits: Tensor, targets: Tensor, network: nn.Module, stage: Stage, class_weights: Tensor | None = None
+    task: Task,
+    logits: Tensor,
+    targets: Tensor,
+    network: nn.Module,
+    stage: Stage,
+    class_weights: Tensor | None = None,
 ) -> Tensor:
-    """Cross-entropy against soft targets, which makes it CutMix's, and the stage's penalty."""
-    loss = functional.cross_entropy(logits, targets, class_weights, label_smoothing=stage.label_smoothing)
+    """The task's loss and the stage's penalty."""
+    loss = task.loss(logits, targets, class_weights, stage.label_smoothing)
     if not stage.dense_penalty:
         return loss
     dense = (layer.weight for layer in network.modules() if isinstance(layer, nn.Linear))
@@ -19,22 +24,19 @@ def supervised_loss(
 
 
 def distillation_loss(
-    label_loss: Tensor, student: Tensor, teacher: Tensor, settings: Distillation, progress: Tensor
+    task: Task, student: Tensor, teacher: Tensor, settings: Distillation, progress: Tensor
 ) -> Tensor:
-    """The SLT paper's Eq. 13 (DIST) or Eq. 8 (KL). `progress` runs from 0 to 1 over the stage."""
+    """The teacher's terms in the SLT paper's Eq. 13 (DIST) or Eq. 8 (KL). `progress` runs from 0 to 1."""
     # A classifier that starts at zero gives constant probabilities, where Pearson's gradient explodes.
     ramp = (progress / settings.ramp).clamp(max=1) if settings.ramp else 1.0
     student, teacher = student / settings.temperature, teacher / settings.temperature
     if settings.loss == "kl":
-        divergence = functional.kl_div(
-            student.log_softmax(1), teacher.log_softmax(1), reduction="batchmean", log_target=True
-        )
-        return label_loss + ramp * settings.kl_weight * settings.temperature**2 * divergence
-    student, teacher = student.softmax(1), teacher.softmax(1)
+        return ramp * settings.kl_weight * settings.temperature**2 * task.divergence(student, teacher)
+    student, teacher = task.confidences(student), task.confidences(teacher)
     inter = pearson_distance(student, teacher, dim=1)
     intra = pearson_distance(student, teacher, dim=0)
     scale = settings.temperature**2 if settings.temperature_squared else 1.0
-    return label_loss + ramp * scale * (settings.inter_weight * inter + settings.intra_weight * intra)
+    return ramp * scale * (settings.inter_weight * inter + settings.intra_weight * intra)
 
 
 def pearson_distance(first: Tensor, second: Tensor, dim: int) -> Tensor:

@@ -63,12 +63,12 @@ class Demand:
         """From passes over one image and two, whose difference leaves out what is saved of the weights."""
         one, two = (_saved_sizes(network, batch[:count], runtime) for count in (1, 2))
         weights = sum(each.nbytes for each in network.parameters())
-        other = WEIGHT_COPIES * weights + BATCH_COPIES * batch.nbytes * runtime.ranks.count
+        other = WEIGHT_COPIES * weights + BATCH_COPIES * batch.nbytes * runtime.ranks.world_size
         return cls(len(batch), sum(two) - sum(one), len(two), other)
 
     def parts(self, runtime: Runtime, reserved_bytes: int) -> int:
         """The fewest parts into which the batch must be split, if `reserved_bytes` are to stay free."""
-        free = min(runtime.ranks.collect(free_bytes(runtime.device)))
+        free = min(runtime.ranks.all_gather_objects(free_bytes(runtime.device)))
         per_image = PEAK_OVER_SAVED * self.saved_bytes_per_image
         fitting = int((free - reserved_bytes - self.other_bytes) / per_image)
         if fitting < LEAST_PART:

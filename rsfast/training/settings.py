@@ -73,6 +73,9 @@ class Stage(Validated):
         """The last epoch is always at full size, for BatchNorm's sake."""
         return self.early_zoom if epoch < min(round(self.early * self.epochs), self.epochs - 1) else 1.0
 
+    def unused(self) -> set[str]:
+        return set() if self.early else {"early_zoom"}
+
     def zooms(self) -> set[float]:
         return {self.zoom_at(0), 1.0}
 
@@ -86,3 +89,8 @@ class Distillation(Validated):
     temperature_squared: bool = False  # DIST's own code multiplies by it, and the paper's Eq. 13 does not
     kl_weight: Amount = 1.0
     ramp: Share = 0.0  # of the steps, over which the teacher's terms grow to their full weight
+
+    def unused(self) -> set[str]:
+        return (
+            {"kl_weight"} if self.loss == "dist" else {"inter_weight", "intra_weight", "temperature_squared"}
+        )

@@ -1,7 +1,8 @@
 """One training step: gather, augment, network, loss, backward, AdamW."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -12,36 +13,35 @@ from torch.nn.parallel import DistributedDataParallel
 from rsfast.kernels.cpu import swap
 from rsfast.models.network import Network
 from rsfast.runtime.device import Precision, Runtime, has_bf16
-from rsfast.runtime.graphs import Replayed, free_unused_graphs
+from rsfast.runtime.graphs import CudaGraph, free_unused_graphs
 from rsfast.training.compiling import compiled
-from rsfast.training.feed import Draw, Feed
 from rsfast.training.finishing import average_weights, settle_statistics, share_statistics
 from rsfast.training.objectives import distillation_loss, supervised_loss
 from rsfast.training.planning import InParts, plan_stage
-from rsfast.training.settings import Distillation, Stage
-from rsfast.training.teacher_logits import TeacherLogits
+from rsfast.training.sampler import Batch, Sampler
+from rsfast.training.settings import Stage
+from rsfast.training.teachers import SoftTargets, Teacher
 
 # For fp16. PyTorch's own values would waste the first steps of a short run, and never recover from a spike.
 FIRST_LOSS_SCALE, STEPS_TO_DOUBLE_IT = 2.0**12, 200
-
-
-@dataclass(frozen=True)
-class Teaching:
-    logits: TeacherLogits
-    settings: Distillation
 
 
 class Step:
     """Never reads a value back to the host, so that on a GPU the whole of it replays as one graph."""
 
     def __init__(
-        self, network: Network, feed: Feed, stage: Stage, runtime: Runtime, teaching: Teaching | None = None
+        self,
+        network: Network,
+        sampler: Sampler,
+        stage: Stage,
+        runtime: Runtime,
+        teacher: Teacher | None = None,
     ) -> None:
         self.network = network.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.feed, self.stage, self.teaching = feed, stage, teaching
+        self.sampler, self.stage, self.teacher = sampler, stage, teacher
         precision = precision_for(network, runtime, stage.chain.output_size(*network.image_size))
-        runtime, batch = replace(runtime, precision=precision), runtime.ranks.part(feed.blank_batch())
-        plan = plan_stage(self.network, batch, stage, feed.steps, runtime, taught=teaching is not None)
+        runtime, batch = replace(runtime, precision=precision), runtime.ranks.shard(sampler.blank_batch())
+        plan = plan_stage(self.network, batch, stage, sampler.steps, runtime, taught=teacher is not None)
         self.parts = plan.parts
         self._module = swap.with_cpu_kernels(self.network) if _has_cpu_kernels(runtime) else self.network
         faster = compiled(self._module, batch, stage.zooms(), runtime) if plan.compile else None
@@ -57,46 +57,45 @@ class Step:
         )
         self.average: dict[str, Tensor] = {}  # of the weights after each of the last epochs
         self._class_weights = self._inverse_frequencies() if stage.balance == "weights" else None
-        self._updates: dict[float, Callable[..., Tensor]] = {}
+        self._updates: dict[tuple[float, SoftTargets | None], Callable[..., Tensor]] = {}
 
     def epoch(self, epoch: int) -> Iterator[Tensor]:
         """Take the steps of an epoch, yielding each one's loss, which the next step may overwrite."""
         self._module.train()
-        first, total = epoch * self.feed.steps, self.stage.epochs * self.feed.steps
+        first, total = epoch * self.sampler.steps, self.stage.epochs * self.sampler.steps
         schedule = [
-            (step / total, self.stage.rate_at(step, total)) for step in range(first, first + self.feed.steps)
+            (step / total, self.stage.rate_at(step, total))
+            for step in range(first, first + self.sampler.steps)
         ]
         rows = torch.tensor(schedule, device=self.runtime.device)
-        update = self._update_at(self.stage.zoom_at(epoch))
-        if self.teaching:
-            for step, (drawn, teacher) in enumerate(self.teaching.logits.with_draws(epoch)):
-                yield update(rows[step], *drawn, teacher)
-        else:
-            for step, drawn in enumerate(self.feed.draws(epoch)):
-                yield update(rows[step], *drawn)
+        numbers = torch.arange(self.sampler.steps, device=self.runtime.device)[:, None]
+        with self.teacher.epoch(epoch) if self.teacher else nullcontext() as soft_targets:
+            update = self._update_for(self.stage.zoom_at(epoch), soft_targets)
+            for step, batch in enumerate(self.sampler.batches(epoch)):
+                yield update(numbers[step], rows[step], *batch)
         share_statistics(self.network, self.runtime)
         average_weights(self.network, self.average, self.stage, epoch)
         if epoch + 1 == self.stage.epochs and self.stage.settling_steps:
-            draws = islice(self.feed.draws(epoch + 1), self.stage.settling_steps)
-            batches = (self.runtime.ranks.part(self.feed.batch(drawn)[0]) for drawn in draws)
-            parts = (part for batch in batches for part in batch.tensor_split(self.parts))
+            batches = islice(self.sampler.batches(epoch + 1), self.stage.settling_steps)
+            shards = (self.runtime.ranks.shard(self.sampler.augmented(batch)[0]) for batch in batches)
+            parts = (part for shard in shards for part in shard.tensor_split(self.parts))
             settle_statistics(self._module, parts, self.runtime)
 
     def _for_whole_batches(self, module: nn.Module) -> nn.Module:
         """In parts that fit the memory, and in step with the other ranks."""
         if self.parts > 1:
             module = InParts(module, self.parts)
-        if self.runtime.ranks.count > 1:
+        if self.runtime.ranks.world_size > 1:
             module = DistributedDataParallel(module, broadcast_buffers=False)
         return module
 
-    def _update_at(self, zoom: float) -> Callable[..., Tensor]:
-        if zoom not in self._updates:
-            self._updates = {zoom: partial(self._update, zoom)}
+    def _update_for(self, zoom: float, soft_targets: SoftTargets | None) -> Callable[..., Tensor]:
+        if (key := (zoom, soft_targets)) not in self._updates:
+            self._updates = {key: partial(self._update, *key)}
             if self.runtime.graphs:
-                self._updates[zoom] = Replayed(self._updates[zoom], "The training step", self._state)
-                free_unused_graphs()  # of the size before
-        return self._updates[zoom]
+                self._updates[key] = CudaGraph(self._updates[key], "The training step", self._state)
+                free_unused_graphs()  # the one before
+        return self._updates[key]
 
     def _state(self) -> list[Tensor]:
         """All that a step changes."""
@@ -105,20 +104,16 @@ class Step:
         return [*self.network.parameters(), *self.network.buffers(), *moments, *loss_scale]
 
     def _update(
-        self,
-        zoom: float,
-        schedule: Tensor,
-        buffer: Tensor,
-        offsets: Tensor,
-        labels: Tensor,
-        table: Tensor,
-        teacher: Tensor | None = None,
+        self, zoom: float, soft_targets: SoftTargets | None, number: Tensor, schedule: Tensor, *batch: Tensor
     ) -> Tensor:
-        progress, rate = schedule.unbind()
-        images, targets = self.feed.batch(Draw(buffer, offsets, labels, table))
+        (progress, rate), task, ranks = schedule.unbind(), self.sampler.task, self.runtime.ranks
+        images, targets = self.sampler.augmented(Batch(*batch))
+        teacher_logits = soft_targets(images, number) if soft_targets else None  # while the memory is free
         with self.runtime.autocast():
-            logits = self._forward(self.runtime.ranks.part(images), zoom)
-        loss = self._objective(self.runtime.ranks.whole(logits.float()), targets, teacher, progress)
+            logits = ranks.all_gather(self._forward(ranks.shard(images), zoom).float())
+        loss = supervised_loss(task, logits, targets, self.network, self.stage, self._class_weights)
+        if self.teacher and teacher_logits is not None:
+            loss = loss + distillation_loss(task, logits, teacher_logits, self.teacher.settings, progress)
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
         if self.stage.clip_norm:
@@ -129,12 +124,6 @@ class Step:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return loss.detach()
-
-    def _objective(self, logits: Tensor, targets: Tensor, teacher: Tensor | None, progress: Tensor) -> Tensor:
-        loss = supervised_loss(logits, targets, self.network, self.stage, self._class_weights)
-        if self.teaching and teacher is not None:
-            return distillation_loss(loss, logits, teacher.float(), self.teaching.settings, progress)
-        return loss
 
     def _optimizer(self) -> torch.optim.AdamW:
         head = self.network.head_parameters()
@@ -149,7 +138,7 @@ class Step:
         )
 
     def _inverse_frequencies(self) -> Tensor:
-        counts = torch.tensor(self.feed.class_counts, dtype=torch.float32, device=self.runtime.device)
+        counts = torch.tensor(self.sampler.class_counts, dtype=torch.float32, device=self.runtime.device)
         present = counts > 0
         return torch.where(present, counts.sum() / (present.sum() * counts), 1.0)
 

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from torchvision.transforms import v2
 
 from rsfast.augment.chain import CHAINS, UNITS, Chain
-from rsfast.augment.parameters import draw, soft_targets
+from rsfast.augment.parameters import draw, mixed_targets
 from rsfast.kernels import chain as reference
 from rsfast.kernels import columns
+from rsfast.models.tasks import SingleLabel
 
 SHAPE = (200, 300, 3)
 UNIFORM = CHAINS["uniform"]
@@ -109,7 +110,7 @@ def test_targets_are_the_shares_of_pixels_that_each_class_has(height, width, bat
     labels = torch.arange(batch) % 4
     painted = torch.eye(5)[labels, :, None, None].expand(-1, -1, *chain.output_size(height, width))
     mixed = reference.cutmix(painted, *table.T[columns.BOX_TOP : columns.BOX_RIGHT + 1])
-    torch.testing.assert_close(soft_targets(labels, table, 5), mixed.mean((2, 3)))
+    torch.testing.assert_close(mixed_targets(torch.eye(5)[labels], table), mixed.mean((2, 3)))
 
 
 def test_targets_read_no_value_back():
@@ -117,4 +118,4 @@ def test_targets_read_no_value_back():
         torch.empty(4, dtype=torch.int64, device="meta"),
         torch.empty(4, columns.COUNT, device="meta"),
     )
-    assert soft_targets(labels, table, 7).shape == (4, 7)
+    assert mixed_targets(SingleLabel(tuple("abcdefg")).targets(labels), table).shape == (4, 7)

@@ -11,11 +11,12 @@ import torch
 
 from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import Chain
-from rsfast.augment.parameters import draw, soft_targets
+from rsfast.augment.parameters import draw, mixed_targets
 from rsfast.imagery.bands import RGB
 from rsfast.imagery.units import Scaling
 from rsfast.kernels.raw_batch import RawBatch
-from rsfast.runtime.graphs import EAGER_CALLS, Replayed
+from rsfast.models.tasks import SingleLabel
+from rsfast.runtime.graphs import EAGER_CALLS, CudaGraph
 
 pytest.importorskip("triton")
 
@@ -58,8 +59,13 @@ def test_a_captured_graph_follows_new_tables_and_offsets_bit_for_bit(route, crop
 
     def step(indices, table):
         images = augment(stored._replace(offsets=stored.offsets[indices]), table)
-        return torch.cat([images.flatten(1), soft_targets(indices % 5, table, 5)], dim=1)
+        return torch.cat(
+            [images.flatten(1), mixed_targets(SingleLabel(tuple("abcde")).targets(indices % 5), table)], dim=1
+        )
 
-    replayed, tables = Replayed(step), torch.from_numpy(draw(chain, (0,), steps, 16, stored.shape)).to(device)
+    replayed, tables = (
+        CudaGraph(step),
+        torch.from_numpy(draw(chain, (0,), steps, 16, stored.shape)).to(device),
+    )
     for indices, table in zip(torch.randint(40, (steps, 16), device=device), tables, strict=True):
         assert torch.equal(replayed(indices, table), step(indices, table))

@@ -6,7 +6,7 @@ pytest.importorskip("rasterio")  # a GPU host may lack it
 
 from rsfast.benchmarks import mapping
 from rsfast.benchmarks.measure import ROUNDS
-from rsfast.inference import frozen
+from rsfast.inference import engine as engines
 from rsfast.inference.mapping.labelling import Labeller
 from rsfast.runtime.device import choose_runtime
 from tests.small import NET
@@ -16,7 +16,7 @@ from tests.small import NET
 def test_every_round_maps_the_whole_scene(monkeypatch):
     labelled, label = [], Labeller.__call__
     monkeypatch.setattr(Labeller, "__call__", lambda self, cut: labelled.append(cut) or label(self, cut))
-    monkeypatch.setattr(frozen, "is_large_job", lambda *_: False)  # spares the engine's preparation
+    monkeypatch.setattr(engines.Engine, "is_large_job", lambda *_: False)  # spares the engine's preparation
     monkeypatch.setattr(mapping, "SIDE", 32)
     monkeypatch.setattr(mapping, "DISTINCT_IMAGES", 6)
     monkeypatch.setattr(mapping, "MEMORY_SIDES", (100,))

@@ -4,8 +4,8 @@ import pickle
 import pytest
 
 from rsfast.api.data import convert
-from rsfast.data.combined import CombinedDataset
 from rsfast.data.dataset import MANIFEST, open_dataset
+from rsfast.data.views import CombinedDataset
 from rsfast.imagery.ground import Grid, pixel_metres
 from tests.data.making import class_folders, raster_folders, save_raster
 

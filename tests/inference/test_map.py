@@ -35,10 +35,10 @@ import rsfast
 from rsfast import RsfastError
 from rsfast.benchmarks.subjects import subject
 from rsfast.cli.main import app
-from rsfast.data.combined import CombinedDataset
 from rsfast.data.scaling import fit_scaling
+from rsfast.data.views import CombinedDataset
 from rsfast.imagery.units import Scaling
-from rsfast.inference import frozen
+from rsfast.inference import engine as engines
 from rsfast.inference.mapping import mapper, outlines
 from rsfast.inference.mapping.cells import Axis, Block
 from rsfast.inference.mapping.labelling import Labeller
@@ -692,9 +692,9 @@ LAUNCHER = """
 import os, signal, sys
 import rsfast.api.map
 from rsfast.cli.main import main
-from rsfast.inference import frozen
+from rsfast.inference import engine as engines
 
-frozen.PIXELS_PER_BATCH["cpu"] = int(sys.argv.pop())
+engines.PIXELS_PER_BATCH["cpu"] = int(sys.argv.pop())
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 for _ in sys.stdin:
     if not (child := os.fork()):
@@ -708,7 +708,7 @@ for _ in sys.stdin:
 def test_killed_processes_leave_no_map_and_the_next_one_finishes_it(
     make_map, model, scene, tmp_path, labelled, monkeypatch
 ):
-    monkeypatch.setitem(frozen.PIXELS_PER_BATCH, "cpu", SIDE**2)
+    monkeypatch.setitem(engines.PIXELS_PER_BATCH, "cpu", SIDE**2)
     unbroken = make_map(scene, out="unbroken.tif", stride=8)
     blocks, moments = len(labelled), random.Random(0)
     options = ["--out", tmp_path / "map.tif", "--stride", "8", "--device", "cpu"]

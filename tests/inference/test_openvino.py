@@ -1,4 +1,4 @@
-"""`freeze` goes on with PyTorch if OpenVINO fails, so these tests notice in the user's place."""
+"""The engine goes on with PyTorch if OpenVINO fails, so these tests notice in the user's place."""
 
 import math
 from collections import Counter
@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rsfast.benchmarks.subjects import subject
+from rsfast.inference.engine import Engine
 from rsfast.inference.folding import fold_batch_norms
-from rsfast.inference.frozen import freeze
 from rsfast.inference.openvino_engine import core, openvino_graph
 from rsfast.inference.probes import random_images
 from rsfast.runtime.agreement import relative_error
@@ -24,8 +24,8 @@ FAMILIES = "teacher b1 v2s r50 dn121 vgg16 googlenet hscnn test_vit swin_tiny_pa
 @torch.no_grad()
 def error_on_openvino(model, size=None, precision="fp32"):
     size = size or model.card.size
-    frozen = freeze(model, choose_runtime("cpu"), (3, *size), math.inf, precision)
-    assert frozen.route() == {"engine": "openvino", "precision": precision}
+    frozen = Engine(model, choose_runtime("cpu"), 3, size).route(math.inf, precision)
+    assert frozen.describe() == {"engine": "openvino", "precision": precision}
     images = random_images(model.card, 3, size)
     return relative_error(frozen(images), model(images))
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,7 @@ from rsfast.benchmarks.subjects import subject
 from rsfast.data.loaders import open_loader
 from rsfast.inference import precision
 from rsfast.inference.evaluation import frozen_logits
-from rsfast.inference.frozen import Frozen
-from rsfast.inference.precision import in_two_passes, lowest_that_agrees
+from rsfast.inference.precision import in_two_passes, passes_trial
 from rsfast.runtime.device import choose_runtime
 from tests.small import NET, QUICK
 
@@ -27,11 +28,9 @@ def short_trials(monkeypatch):
 
 @pytest.mark.parametrize(("flipped", "chosen"), [(1, "bf16"), (2, "fp32")])
 def test_bf16_is_chosen_only_where_its_labels_agree(flipped, chosen):
-    def freeze_in(precision):
-        return Frozen(lambda images: logits_with(images.flatten(), precision), "", precision)
-
     sample = torch.tensor([0.05] * flipped + [3] * (300 - flipped)).view(-1, 1, 1, 1)
-    assert lowest_that_agrees(freeze_in, "bf16", [sample]).precision == chosen
+    quick, exact = (partial(logits_with, precision=each) for each in ("bf16", "fp32"))
+    assert passes_trial(quick, exact, [sample.flatten()]) == (chosen == "bf16")
 
 
 @pytest.mark.parametrize(
@@ -66,7 +65,7 @@ def test_a_long_job_takes_bf16_and_keeps_the_labels(data, monkeypatch, short_tri
 def test_predict_takes_bf16_only_when_asked(data, scenes, short_trials):
     model = rsfast.load_model(rsfast.train(model=NET, **QUICK | {"epochs": 5}), device="cpu")
     exact, quick = model.predict(scenes), model.predict(scenes, precision="bf16")
-    assert [each.precision for each in model._frozen.values()] == ["fp32", "bf16"]
+    assert [each.precision for each in model.engine.routes.values()] == ["fp32", "bf16"]
     assert [each["confidence"] for each in quick] == pytest.approx(
         [each["confidence"] for each in exact], abs=0.02
     )

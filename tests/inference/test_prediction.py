@@ -10,7 +10,7 @@ from PIL import Image
 import rsfast
 from rsfast import RsfastError
 from rsfast.data.generated import write_scenes
-from rsfast.inference import frozen
+from rsfast.inference import engine as engines
 from rsfast.inference.predictor import Predictor, UnreadableImagesError
 from rsfast.models.model_file import read_model
 from rsfast.models.network import Network
@@ -54,10 +54,10 @@ def test_the_model_file_is_all_that_prediction_needs(run, scenes, home, tmp_path
 
 def test_a_large_job_takes_the_engine_and_gives_the_same_answers(run, scenes, monkeypatch):
     model = rsfast.load_model(run.model, device="cpu")
-    monkeypatch.setitem(frozen.PIXELS_PER_BATCH, "cpu", 16 * 24**2)
-    monkeypatch.setitem(frozen.PIXELS_WORTH_AN_ENGINE, "cpu", 50 * 24**2)
+    monkeypatch.setitem(engines.PIXELS_PER_BATCH, "cpu", 16 * 24**2)
+    monkeypatch.setitem(engines.PIXELS_WORTH_AN_ENGINE, "cpu", 50 * 24**2)
     small, large = model.predict(scenes / "lake"), model.predict(scenes)[60:]
-    assert [each.engine for each in model._frozen.values()] == ["pytorch", "openvino"]
+    assert [each.engine for each in model.engine.routes.values()] == ["pytorch", "openvino"]
     assert large == [pytest.approx(each, abs=1e-4) for each in small]
 
 
@@ -142,7 +142,7 @@ def test_rows_reach_the_disk_as_they_are_made_and_an_earlier_table_outlives_a_st
 
     out, partial = tmp_path / "labels.csv", tmp_path / "labels.partial.csv"
     out.write_text("earlier")
-    monkeypatch.setitem(frozen.PIXELS_PER_BATCH, "cpu", 16 * 24**2)
+    monkeypatch.setitem(engines.PIXELS_PER_BATCH, "cpu", 16 * 24**2)
     with monkeypatch.context() as patch:
         patch.setattr(Predictor, "_predictions", stopping)
         with pytest.raises(KeyboardInterrupt, match="17"):

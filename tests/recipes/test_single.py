@@ -178,7 +178,7 @@ def test_balanced_sampling_shows_a_rare_class_as_often_as_the_others(scenes, tmp
     shown, epoch = [], Step.epoch
 
     def watched(step, number):
-        shown.append(torch.cat([drawn.labels for drawn in step.feed.draws(number)]).eq(2).float().mean())
+        shown.append(torch.cat([drawn.labels for drawn in step.sampler.batches(number)]).eq(2).float().mean())
         return epoch(step, number)
 
     monkeypatch.setattr(Step, "epoch", watched)
@@ -217,7 +217,9 @@ def test_fst_scores_each_step_and_crops_only_in_the_first(data, monkeypatch):
     sizes, epoch = [], Step.epoch
 
     def watched(step, number):
-        sizes.append((step.stage.learning_rate, step.feed.batch(next(step.feed.draws(0)))[0].shape[-1]))
+        sizes.append(
+            (step.stage.learning_rate, step.sampler.augmented(next(step.sampler.batches(0)))[0].shape[-1])
+        )
         return epoch(step, number)
 
     monkeypatch.setattr(Step, "epoch", watched)

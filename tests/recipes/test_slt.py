@@ -5,7 +5,7 @@ import rsfast
 from rsfast import RsfastError
 from rsfast.models.model_file import read_model
 from rsfast.models.network import Network
-from rsfast.recipes.slt import member_names
+from rsfast.recipes.distill import member_names
 from tests.small import NET, OTHER_NET, QUICK, same_weights
 
 TEACHERS = [OTHER_NET, NET, "hscnn"]

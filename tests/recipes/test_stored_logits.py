@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 import rsfast
-from rsfast.inference import frozen
-from rsfast.recipes import teaching
+from rsfast.inference import engine as engines
+from rsfast.training.teachers import FrozenTeacher
 from tests.small import NET, OTHER_NET, QUICK, same_weights
 
 OPTIONS = QUICK | {"epochs": 2, "student": NET}
@@ -23,7 +23,7 @@ def first(data):
 @pytest.mark.parametrize("engine", ["pytorch", "openvino"])
 def test_live_and_stored_logits_give_the_same_run(first, home, tmp_path, monkeypatch, engine):
     if engine == "openvino":
-        monkeypatch.setitem(frozen.PIXELS_WORTH_AN_ENGINE, "cpu", 100 * 32**2)
+        monkeypatch.setitem(engines.PIXELS_WORTH_AN_ENGINE, "cpu", 100 * 32**2)
         rsfast.distill(out=tmp_path / "storing", **OPTIONS)
     later = OPTIONS | {"student": "hscnn", "epochs": 3, "set": {"temperature": 4, "inter_weight": 1}}
     stored = rsfast.distill(out=tmp_path / "stored", **later)
@@ -35,7 +35,7 @@ def test_live_and_stored_logits_give_the_same_run(first, home, tmp_path, monkeyp
 
 
 def test_a_further_student_never_runs_the_teacher(first, monkeypatch):
-    monkeypatch.delattr(teaching, "freeze")
+    monkeypatch.delattr(FrozenTeacher, "_route")
     assert stored_epochs(student="hscnn", set={"loss": "kl", "early": 0.5}) == 2
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.stats import binomtest
 
-from rsfast.inference.metrics import score
+from rsfast.models.tasks import SingleLabel
 from rsfast.reporting.intervals import bootstrap, wilson
 
 
@@ -17,8 +17,9 @@ def test_the_bootstrap_is_that_of_scoring_resampled_images():
     random = np.random.default_rng(1)
     labels = random.choice(3, 400, p=(0.7, 0.2, 0.1))
     logits = torch.tensor(2 * np.eye(4)[labels] + random.normal(size=(400, 4)) - (0, 0, 0, 99))
-    draws = [score(logits[each], labels[each], "abcd")["test"] for each in random.choice(400, (2000, 400))]
-    intervals = bootstrap(np.array(score(logits, labels, "abcd")["confusion"]))
+    score = SingleLabel(tuple("abcd")).evaluate
+    draws = [score(logits[each], labels[each])["test"] for each in random.choice(400, (2000, 400))]
+    intervals = bootstrap(np.array(score(logits, labels)["confusion"]))
     assert intervals.keys() == {"kappa", "precision", "recall", "f1"}
     for name, interval in intervals.items():
         assert interval == pytest.approx(

@@ -16,13 +16,13 @@ from PIL import Image
 
 import rsfast
 from rsfast import RsfastError
-from rsfast.api.report_runs import record_of
-from rsfast.api.report_timing import Stopwatch
 from rsfast.cli.main import main
 from rsfast.data.generated import write_scenes
-from rsfast.recipes.runs import Run
 from rsfast.reporting import inspection, plates
 from rsfast.reporting.naming import without_folders
+from rsfast.reporting.reading import record_of
+from rsfast.reporting.stopwatch import Stopwatch
+from rsfast.runs.folder import Run
 from rsfast.runtime.device import choose_runtime
 from rsfast.runtime.files import write_json
 from tests.data.making import noise, save_raster
@@ -35,7 +35,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.html, self.text, self.tags, self.images = Path(path).read_text("utf-8"), "", set(), []
-        self.feed(self.html)
+        self.sampler(self.html)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
@@ -53,7 +53,7 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def brief_timing(monkeypatch):
-    monkeypatch.setattr("rsfast.api.report_timing.SECONDS_PER_NETWORK", 1e-9)
+    monkeypatch.setattr("rsfast.reporting.stopwatch.SECONDS_PER_NETWORK", 1e-9)
 
 
 @pytest.fixture(scope="module")

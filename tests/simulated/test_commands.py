@@ -17,7 +17,7 @@ import rsfast
 from rsfast.api import demo
 from rsfast.benchmarks import augment, convert, inference, loader, mapping
 from rsfast.data.generated import write_scenes
-from rsfast.inference import frozen
+from rsfast.inference import engine as engines
 from rsfast.models.names import TEACHERS
 from rsfast.runtime.files import read_json
 from rsfast.training import loop
@@ -25,6 +25,12 @@ from rsfast.training.step import Step
 from tests.small import NET, OTHER_NET, same_weights
 
 QUICK = {"pretrained": False, "epochs": 1, "batch_size": 8}
+
+
+@pytest.fixture(autouse=True)
+def graphs_for_short_jobs(monkeypatch):
+    monkeypatch.setitem(engines.PIXELS_PER_BATCH, "gpu", 16 * 32**2)
+    monkeypatch.setattr(engines, "BATCHES_WORTH_A_GRAPH", 0)
 
 
 @contextmanager
@@ -114,8 +120,7 @@ def test_evaluate(card, data, trained, tta):
     assert found["test"]["oa"] > 0.5
 
 
-def test_predict(card, scenes, trained, monkeypatch):
-    monkeypatch.setitem(frozen.PIXELS_WORTH_AN_ENGINE, "gpu", 0)
+def test_predict(card, scenes, trained):
     with working_on(card, replays=1):  # each of the turns is a call
         found = rsfast.predict(trained.model, scenes, tta=True)
     expected = rsfast.predict(trained.model, scenes, tta=True, device="cpu")

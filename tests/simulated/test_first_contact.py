@@ -14,14 +14,14 @@ from rsfast.benchmarks.subjects import subject
 from rsfast.data.loaders import open_loader
 from rsfast.data.loaders.native import ResidentLoader, StreamingLoader
 from rsfast.inference import precision
-from rsfast.inference.frozen import freeze
+from rsfast.inference.engine import Engine
 from rsfast.inference.probes import random_images
 from rsfast.kernels.cpu import chain as numba_kernels
 from rsfast.models.network import Network
 from rsfast.runtime import discovery
 from rsfast.runtime.device import choose_runtime, fused_kernel_obstacle
 from rsfast.runtime.files import read_json
-from rsfast.runtime.graphs import EAGER_CALLS, Replayed
+from rsfast.runtime.graphs import EAGER_CALLS, CudaGraph
 from rsfast.runtime.memory import memory_errors_explained
 from rsfast.training import planning
 from rsfast.training import step as step_module
@@ -79,7 +79,7 @@ def test_parts_give_the_gradient_of_a_loss_over_the_whole_batch():
 def test_a_teacher_takes_a_large_batch_in_chunks(card):
     model = subject(OTHER_NET, 64, classes=3)
     images = random_images(model.card, 101)
-    found = freeze(model, choose_runtime(), (101, 64, 64), images=0)(images.cuda())
+    found = Engine(model, choose_runtime(), 101).route(images=0)(images.cuda())
     torch.testing.assert_close(found.cpu(), model(images), rtol=1e-3, atol=1e-3)
     assert card.peak_bytes < 2 * images.nbytes
 
@@ -150,7 +150,7 @@ def test_a_graph_that_replays_something_else_is_dropped(card, capsys, stale):
         total.add_(amount * (not (missing and stale == "state")))
         return amount * (not (missing and stale == "result"))
 
-    replayed, calls = Replayed(add, "Adding", lambda: [total]), EAGER_CALLS + 3
+    replayed, calls = CudaGraph(add, "Adding", lambda: [total]), EAGER_CALLS + 3
     assert [replayed(torch.ones(1, device="cuda")).item() for _ in range(calls)] == [1] * calls
     assert total.item() == calls
     assert len(notes(capsys, "Adding runs without a CUDA graph")) == 1
@@ -225,7 +225,7 @@ def test_every_form_of_running_out_of_memory_is_explained(error):
 def test_the_callers_fp32_setting_is_borne_and_kept(data, tmp_path, monkeypatch, setting):
     monkeypatch.setattr(torch.backends, "fp32_precision", setting)
     model = subject(OTHER_NET, 32, classes=3)
-    assert freeze(model, choose_runtime("cpu"), (2, 32, 32), math.inf).engine == "openvino"
+    assert Engine(model, choose_runtime("cpu")).route(math.inf).engine == "openvino"
     run = rsfast.train(model=OTHER_NET, device="cpu", **QUICK)
     assert rsfast.export(run.model, tmp_path / "model.onnx")["bytes"] > 0
     assert torch.backends.fp32_precision == setting

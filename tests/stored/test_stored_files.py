@@ -12,7 +12,7 @@ from rsfast import RsfastError
 from rsfast.models import model_file
 from rsfast.models.model_file import FORMAT, read_model
 from rsfast.recipes.recipe import SLT
-from rsfast.recipes.study import Study
+from rsfast.recipes.setup import Setup
 from rsfast.runtime.device import choose_runtime
 from rsfast.runtime.files import read_json
 from rsfast.runtime.tensor_files import TensorFormat
@@ -55,11 +55,11 @@ def test_the_model(files):
 
 
 def test_the_checkpoint(files):
-    study = Study(rsfast.open_dataset(files / "ffcv-dataset"), choose_runtime("cpu"))
+    setup = Setup(rsfast.open_dataset(files / "ffcv-dataset"), choose_runtime("cpu"))
     network = read_model(files / "model.safetensors").networks[1]
     for parameter in network.parameters():
         torch.nn.init.zeros_(parameter)
-    step = Step(network, study.feed(SLT.stage), SLT.stage, study.runtime)
+    step = Step(network, setup.stage_sampler(SLT.stage), SLT.stage, setup.runtime)
     assert checkpoint.restore_checkpoint(files / "checkpoint.safetensors", step)[0]["loss"] == 0.5
     assert has_the_pattern(network.state_dict().values())
     assert has_the_pattern(each for state in step.optimizer.state.values() for each in state.values())

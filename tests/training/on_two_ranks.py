@@ -12,14 +12,14 @@ from timm.utils import freeze
 
 import rsfast
 from rsfast.benchmarks.subjects import subject
-from rsfast.inference import evaluation, frozen
+from rsfast.inference import evaluation
 from rsfast.recipes.recipe import SLT
-from rsfast.recipes.study import Study
+from rsfast.recipes.setup import Setup
 from rsfast.runtime import files
 from rsfast.runtime.device import choose_runtime
 from rsfast.training import step as step_module
-from rsfast.training.step import Step, Teaching
-from rsfast.training.teacher_logits import TeacherLogits
+from rsfast.training.step import Step
+from rsfast.training.teachers import FrozenTeacher
 from tests.small import NET, OTHER_NET, QUICK
 
 LEARNING = QUICK | {"epochs": 3, "batch_size": 17}
@@ -34,17 +34,14 @@ rows = [{{ name = "one", model = "{NET}" }}, {{ name = "other", model = "{OTHER_
 
 def first_gradient(runtime):
     """Of DIST with CutMix and a penalty, in fp32, with BatchNorm frozen."""
-    study = Study(rsfast.open_dataset("scenes"), runtime)
+    setup = Setup(rsfast.open_dataset("scenes"), runtime)
     stage = replace(SLT.stage, batch_size=16, dense_penalty=0.01, chain=replace(SLT.stage.chain, cutmix=1))
     network = subject(NET, 32, classes=3).networks[0]
     freeze(network)
     network.requires_grad_(True)
-    feed, teacher = (
-        study.feed(stage),
-        frozen.freeze(subject(OTHER_NET, 32, 3), runtime, (16, 32, 32), images=0),
-    )
-    teaching = Teaching(TeacherLogits(lambda: teacher, feed, runtime, folder=None), SLT.distillation)
-    step = Step(network, feed, stage, runtime, teaching)
+    sampler = setup.stage_sampler(stage)
+    teacher = FrozenTeacher(subject(OTHER_NET, 32, 3), SLT.distillation, sampler, 1, runtime)
+    step = Step(network, sampler, stage, runtime, teacher)
     step.runtime = replace(step.runtime, precision="fp32")
     next(step.epoch(0))
     return torch.cat([each.grad.flatten() for each in network.parameters()])

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 
+from rsfast.models.tasks import SingleLabel
 from rsfast.training.objectives import distillation_loss
 from rsfast.training.settings import Distillation
 
-DONE = torch.tensor(1.0)
+DONE, TASK = torch.tensor(1.0), SingleLabel(tuple("abcde"))
 
 
 @pytest.fixture
@@ -22,21 +23,21 @@ def test_dist_is_equation_13(logits, squared):
     student, teacher = (logits / 2).softmax(2).numpy()
     terms = 2 * mean_distance(student, teacher) + 3 * mean_distance(student.T, teacher.T)
     settings = Distillation(intra_weight=3, temperature_squared=squared)
-    loss = distillation_loss(torch.tensor(0.7), *logits, settings, DONE)
-    assert loss.item() == pytest.approx(0.7 + (4 if squared else 1) * terms, rel=1e-5)
+    loss = distillation_loss(TASK, *logits, settings, DONE)
+    assert loss.item() == pytest.approx((4 if squared else 1) * terms, rel=1e-5)
 
 
 def test_kl_is_equation_8(logits):
     student, teacher = (logits / 3).softmax(2).numpy()
-    expected = 0.7 + 9 * (teacher * np.log(teacher / student)).sum(1).mean()
-    loss = distillation_loss(torch.tensor(0.7), *logits, Distillation("kl", temperature=3), DONE)
+    expected = 9 * (teacher * np.log(teacher / student)).sum(1).mean()
+    loss = distillation_loss(TASK, *logits, Distillation("kl", temperature=3), DONE)
     assert loss.item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_ramp_tames_the_gradient_at_a_zero_classifier(logits):
     def gradient(ramp):
         student = torch.zeros(12, 5, requires_grad=True)
-        distillation_loss(torch.tensor(0.0), student, logits[1], Distillation(ramp=ramp), 0 * DONE).backward()
+        distillation_loss(TASK, student, logits[1], Distillation(ramp=ramp), 0 * DONE).backward()
         return student.grad.abs().max()
 
     assert gradient(ramp=0) > 1e4

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import rsfast
-from rsfast.recipes.study import Study
+from rsfast.recipes.setup import Setup
 from rsfast.runtime.device import choose_runtime
 from rsfast.runtime.files import read_json
 from tests.small import same_weights
@@ -61,7 +61,7 @@ def test_both_get_the_result_that_the_model_file_gives(ranks):
 
 
 def test_each_test_image_is_scored_once(ranks):
-    test = Study(rsfast.open_dataset("scenes"), choose_runtime("cpu"), protocol="paper").split.test
+    test = Setup(rsfast.open_dataset("scenes"), choose_runtime("cpu"), protocol="paper").split.test
     assert ranks[0]["scored"] + ranks[1]["scored"] == test.tolist()
     assert len(ranks[0]["scored"]) == len(ranks[1]["scored"])
 

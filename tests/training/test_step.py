@@ -10,16 +10,15 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from rsfast.augment.chain import CHAINS
 from rsfast.benchmarks.subjects import subject
-from rsfast.inference.frozen import freeze
 from rsfast.kernels.cpu import swap
 from rsfast.recipes.recipe import FAST
+from rsfast.recipes.setup import Setup
 from rsfast.recipes.start import start_model
-from rsfast.recipes.study import Study
 from rsfast.runtime.device import Runtime, choose_runtime
 from rsfast.training import step as step_module
 from rsfast.training.planning import Plan
-from rsfast.training.step import Step, Teaching
-from rsfast.training.teacher_logits import TeacherLogits
+from rsfast.training.step import Step
+from rsfast.training.teachers import FrozenTeacher
 from tests.small import NET, OTHER_NET
 
 STAGE = replace(
@@ -28,12 +27,11 @@ STAGE = replace(
 
 
 def make_step(data, runtime, stage=STAGE, seed=0):
-    study = Study(data, runtime, seed=seed, pretrained=False)
-    teacher = freeze(subject(OTHER_NET, 32, classes=3), runtime, (16, 32, 32), images=0)
-    network = start_model(study, FAST, NET).networks[0]
-    feed = study.feed(stage)
-    teaching = Teaching(TeacherLogits(lambda: teacher, feed, runtime, folder=None), FAST.distillation)
-    return Step(network, feed, stage, runtime, teaching)
+    setup = Setup(data, runtime, seed=seed, pretrained=False)
+    network = start_model(setup, FAST, NET).networks[0]
+    sampler = setup.stage_sampler(stage)
+    teacher = FrozenTeacher(subject(OTHER_NET, 32, classes=3), FAST.distillation, sampler, 1, runtime)
+    return Step(network, sampler, stage, runtime, teacher)
 
 
 def losses(step):
@@ -78,13 +76,16 @@ def test_early_epochs_see_smaller_images_and_the_last_never_does(data):
     step, sides = make_step(data, Runtime(torch.device("cpu")), replace(STAGE, early=1, early_zoom=0.75)), []
     step._module.body.register_forward_pre_hook(lambda _, inputs: sides.append(inputs[0].shape[-1]))
     losses(step)
-    assert sides[:: step.feed.steps] == [24, 24, 32, 32]
+    assert sides[:: step.sampler.steps] == [24, 24, 32, 32]
 
 
 def test_settling_makes_batch_norm_the_mean_of_fresh_batches(data, as_on_a_gpu):
     step = make_step(data, Runtime(torch.device("cpu")), replace(STAGE, settling_steps=3))
     losses(step)
-    expected, batches = copy.deepcopy(step.network), map(step.feed.batch, step.feed.draws(STAGE.epochs))
+    expected, batches = (
+        copy.deepcopy(step.network),
+        map(step.sampler.augmented, step.sampler.batches(STAGE.epochs)),
+    )
     torch.optim.swa_utils.update_bn(islice(batches, 3), expected)
     found, expected = (each.body.bn2 for each in (step.network, expected))
     torch.testing.assert_close(
@@ -111,8 +112,8 @@ def test_the_rate_warms_up_and_falls_by_a_cosine():
 
 def test_class_weights_even_out_the_classes(data):
     step = make_step(data, Runtime(torch.device("cpu")))
-    step.feed = copy.copy(step.feed)
-    step.feed.class_counts = [30, 10, 0]
+    step.sampler = copy.copy(step.sampler)
+    step.sampler.class_counts = [30, 10, 0]
     assert step._inverse_frequencies().tolist() == pytest.approx([2 / 3, 2, 1])
 
 
@@ -136,7 +137,7 @@ def test_steps_on_a_gpu_never_wait_for_it(data):
     next(epoch)  # which uploads the epoch's tables
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert len(list(epoch)) == step.feed.steps - 1
+        assert len(list(epoch)) == step.sampler.steps - 1
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

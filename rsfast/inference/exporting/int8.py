@@ -2,7 +2,7 @@
 
 import math
 import statistics
-import time
+from functools import partial
 from typing import TYPE_CHECKING, TypedDict
 
 import numpy as np
@@ -13,18 +13,19 @@ from rsfast.data.order import evaluation_order
 from rsfast.inference.exporting.quantising import int8_candidates
 from rsfast.inference.exporting.samples import at_most, pixels_of
 from rsfast.inference.exporting.sessions import Session
-from rsfast.inference.metrics import Scores, score
 from rsfast.inference.openvino_engine import PIXELS_PER_REQUEST
 from rsfast.models.classifier import Card
+from rsfast.models.metrics import Scores
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.timing import time_in_turns
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
 SEEN_IMAGES = 256  # half to calibrate on, and half to choose by
 UNSEEN_IMAGES = 2000
-LEAST_TIMED_CALLS = 5  # so that the median passes over the slow first one
+TIMED_CALLS = 30
 # Of the logits. Labels would not do to choose by: on its training images a damaged model is still right.
 TOLERABLE_NOISE = 0.1
 LEAST_QUIET_IMAGES = 0.75  # not all: on the odd image a network's logits explode, and int8 clips them
@@ -52,7 +53,7 @@ def to_int8(
 ) -> tuple["ModelProto", Comparison]:
     """Raises if the result loses more overall accuracy than `max_loss`, by more than chance explains."""
     seen, unseen = _seen_and_unseen(card, data, as_own)
-    batch_size = max(1, min(len(unseen) // LEAST_TIMED_CALLS, PIXELS_PER_REQUEST // math.prod(card.size)))
+    batch_size = max(1, min(len(unseen), PIXELS_PER_REQUEST // math.prod(card.size)))
     calibration, trial = np.array_split(pixels_of(data, seen), 2)
     fp32_share, quantised = _choose(graph, calibration, trial)
 
@@ -61,7 +62,7 @@ def to_int8(
     logits, rates = _run_in_turn(graphs, data, unseen, batch_size)
     fp32, int8 = (
         Measured(
-            bytes=each.ByteSize(), images_per_second=rate, test=score(found, labels, card.classes)["test"]
+            bytes=each.ByteSize(), images_per_second=rate, test=card.task.evaluate(found, labels)["test"]
         )
         for each, found, rate in zip(graphs, logits, rates, strict=True)
     )
@@ -119,18 +120,16 @@ def _centred_logits(graph: "ModelProto", images: np.ndarray) -> np.ndarray:
 def _run_in_turn(
     graphs: tuple["ModelProto", ...], data: Dataset, indices: np.ndarray, batch_size: int
 ) -> tuple[list[torch.Tensor], list[float]]:
-    """Each graph's logits and images per second. They alternate, so that a busy machine slows all alike."""
+    """Each graph's logits and images per second."""
     sessions = [Session(graph) for graph in graphs]
     logits: list[list[np.ndarray]] = [[] for _ in graphs]
-    seconds: list[list[float]] = [[] for _ in graphs]
     order = evaluation_order(indices, batch_size)
     with progress("Scoring fp32 and int8", order.size) as advance:
         for batch in (pixels_of(data, row) for row in order):
-            for session, own_logits, own_seconds in zip(sessions, logits, seconds, strict=True):
-                started = time.perf_counter()
+            for session, own_logits in zip(sessions, logits, strict=True):
                 own_logits.append(session(batch))
-                own_seconds.append(time.perf_counter() - started)
             advance(batch_size)
+    seconds = time_in_turns([(partial(session, batch), 1) for session in sessions], TIMED_CALLS)
     return (
         [torch.from_numpy(np.concatenate(each)[: len(indices)]) for each in logits],
         [batch_size / statistics.median(each) for each in seconds],

@@ -1,24 +1,19 @@
 """From blocks of a scene to the class and confidence of each of their cells."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from rsfast.augment.augmenter import scaled
 from rsfast.imagery.fitting import Layout
 from rsfast.imagery.ground import pixel_areas
 from rsfast.imagery.scene import Scene
-from rsfast.inference.frozen import Frozen
+from rsfast.inference.engine import Engine
 from rsfast.inference.mapping.cells import Block
-from rsfast.kernels.raw_batch import RawBatch
-from rsfast.models.classifier import Card
-from rsfast.runtime.device import Runtime
 
 BLOCKS_READ_AHEAD = 2
 
@@ -75,28 +70,27 @@ def cut_ahead(
 class Labeller:
     """No batch spans two blocks, so a block's result never depends on where a job was interrupted."""
 
-    frozen: Callable[[], Frozen]  # called only once there is a window to label
-    card: Card
-    runtime: Runtime
-    batch_size: int
+    engine: Engine
+    cells: int  # of the whole job, so that a resumed one computes by the same route
+    tta: bool
 
     def __call__(self, block: Cut) -> Labelled:
         count = len(block.windows)
         labels, confidences = np.empty(count, np.int64), np.empty(count, np.float32)
-        for start in range(0, count, self.batch_size):
-            batch = slice(start, start + self.batch_size)
+        for start in range(0, count, self.engine.batch_size):
+            batch = slice(start, start + self.engine.batch_size)
             confidences[batch], labels[batch] = self._best_guesses(block.windows[batch])
         return Labelled(
             block.mapped, labels, confidences, block.pixels, block.square_metres, block.mostly_empty
         )
 
     def _best_guesses(self, windows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        one_shape_only = self.runtime.compile or self.runtime.graphs
-        padding = windows[-1:] * (self.batch_size - len(windows)) if one_shape_only else []
-        pixels = torch.from_numpy(_mirrored_to(self.card.size, np.stack(windows + padding)))
-        inputs = scaled(RawBatch.of(pixels.to(self.runtime.device)), self.card.scaling)
-        confidences, labels = self.frozen()(inputs)[: len(windows)].softmax(1).cpu().max(1)
-        return confidences.numpy(), labels.numpy()
+        card = self.engine.model.card
+        images = self.engine.batch_of(_mirrored_to(card.size, np.stack(windows)), self.cells)
+        confidences, labels = card.task.answers(
+            self.engine.route(self.cells, tta=self.tta)(images).cpu(), top=1
+        )
+        return confidences[:, 0].numpy(), labels[:, 0].numpy()
 
 
 def _mirrored_to(size: tuple[int, int], windows: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from rasterio.windows import Window
 from rsfast.data.parallel import cores
 from rsfast.imagery.ground import pixel_metres
 from rsfast.imagery.scene import Scene, files_of, reading_scenes
-from rsfast.inference.frozen import Frozen, batch_size_for, freeze_for_scoring, is_large_job
+from rsfast.inference.engine import Engine
 from rsfast.inference.mapping.cells import Axis, Block
 from rsfast.inference.mapping.geotiff import stored_summary, write_map
 from rsfast.inference.mapping.labelling import Labeller, cut_ahead
@@ -27,7 +27,6 @@ from rsfast.inference.mapping.preview import write_preview
 from rsfast.inference.mapping.suitability import doubts_about
 from rsfast.inference.mapping.summary import Summary, add_up
 from rsfast.inference.mapping.workspace import Workspace, open_workspace
-from rsfast.inference.turns import VIEWS, with_turns
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.device import Runtime
@@ -64,7 +63,7 @@ class Mapper:
         self._model, self._runtime = model, runtime
         self._layout = model.card.layout
         self._model_hash = _hash_of(model)
-        self._routes: dict[tuple[int, bool], Frozen] = {}
+        self._engine = Engine(model, runtime)
 
     def map(self, path: Path, outputs: Outputs, options: Options) -> Summary:
         """Write whatever `outputs` still lack."""
@@ -92,7 +91,7 @@ class Mapper:
         """All the cells, and the blocks that they are worked in."""
         sides = zip((scene.grid.height, scene.grid.width), self._layout.size, strict=True)
         whole = Block(*(Axis.whole(length, window, stride or window) for length, window in sides))
-        most_cells = BATCHES_PER_BLOCK * batch_size_for(self._model, self._runtime, whole.size)
+        most_cells = BATCHES_PER_BLOCK * self._engine.usual_batch_size
         most_pixels = MOST_BLOCK_BYTES // (scene.value_bytes * len(self._layout.bands))
         return whole, whole.split(min(most_cells, MOST_BLOCK_CELLS), most_pixels, scene.tile_height)
 
@@ -127,10 +126,7 @@ class Mapper:
         cells = sum(block.size for block in blocks)
         if done := cells - sum(block.size for block in left.values()):
             note(f"Resuming with {done:,} of {cells:,} cells done.")
-        # Chosen for the whole job, so that a resumed one computes by the same route.
-        batch_size = batch_size_for(self._model, self._runtime, cells)
-        frozen = partial(self._frozen, batch_size, cells, options.tta)
-        label = Labeller(frozen, self._model.card, self._runtime, batch_size)
+        label = Labeller(self._engine, cells, options.tta)
         with (
             closing(cut_ahead(scene, self._layout, list(left.values()), options.min_data)) as cuts,
             progress("Mapping", cells, done) as advance,
@@ -138,13 +134,6 @@ class Mapper:
             for index, cut in zip(left, cuts, strict=True):
                 workspace.save(index, label(cut))
                 advance(cut.mapped.size)
-
-    def _frozen(self, batch_size: int, cells: int, tta: bool) -> Frozen:
-        images = cells * (VIEWS if tta else 1)
-        route = batch_size, is_large_job(self._model, self._runtime, images)
-        if route not in self._routes:
-            self._routes[route] = freeze_for_scoring(self._model, self._runtime, batch_size, images)
-        return with_turns(self._routes[route]) if tta else self._routes[route]
 
     def _job(self, files: Sequence[Path], options: Options) -> str:
         """A name for everything that decides the map. Files count by content: dates can stay or change."""

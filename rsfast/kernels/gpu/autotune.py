@@ -2,19 +2,30 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TypedDict
 
 from torch import Tensor, nn
 
 from rsfast.kernels.gpu.autotune_cache import AutotuneCache
-from rsfast.kernels.gpu.timing import Forward, Timer
 from rsfast.runtime.agreement import exact_result, relative_error, tolerance
 from rsfast.runtime.budget import Budget
 from rsfast.runtime.errors import one_line
+from rsfast.runtime.graphs import CudaGraph
 from rsfast.runtime.memory import is_out_of_memory
+from rsfast.runtime.timing import typical_seconds
 
 STOCK = "pytorch"
 LEAST_GAIN = 1.02  # a smaller one may be noise
+ROUNDS, REPLAYS = 5, 10
+
+Forward = Callable[[Tensor], Tensor]
+Timer = Callable[[Forward, Tensor], float]
+
+
+def replayed_seconds(forward: Forward, given: Tensor) -> float:
+    """As a graph, so that launches decide nothing. What cannot be captured raises here, and not in a job."""
+    return typical_seconds(partial(CudaGraph(forward), given), ROUNDS, REPLAYS)
 
 
 class Trial(TypedDict):
@@ -34,7 +45,7 @@ class Verdict(TypedDict):
 class Autotuner:
     """Routes go by name. `build` makes one, and is called only for those that have to run.
 
-    No new route is tried once `budget` is spent. A later contest goes on from the remembered timings.
+    No new route is tried once `budget` is spent. A later autotuner goes on from the remembered timings.
     """
 
     def __init__(
@@ -46,17 +57,17 @@ class Autotuner:
         self._tolerance = tolerance(relative_error(stock(given), self._exact), given.dtype)
         self._trials: dict[str, Trial] = {}
 
-    def decide(self, memory: AutotuneCache, search: Callable[[Callable[[str], float]], object]) -> Verdict:
+    def decide(self, cache: AutotuneCache, search: Callable[[Callable[[str], float]], object]) -> Verdict:
         """`search` tries routes, with a function that gives their seconds."""
         if not math.isfinite(self._tolerance):
             return unopposed("the stock result is not finite")
-        remembered = memory.recall() or {}
+        remembered = cache.recall() or {}
         self._trials = dict(remembered)
         self._seconds(STOCK)
         search(self._seconds)
         # If nothing else ran, the cause may be these weights or a missing compiler: ask again next time.
         if self._trials != remembered and any(trial["seconds"] for trial in self._rivals()):
-            memory.keep(self._trials)
+            cache.keep(self._trials)
         if remembered:
             self._check_again()
         route = self._fastest()
@@ -69,7 +80,7 @@ class Autotuner:
         )
 
     def _check_again(self) -> None:
-        """The weights may be others than were timed, so agreement is never taken from memory."""
+        """The weights may be others than were timed, so agreement is never taken from cache."""
         while (route := self._fastest()) != STOCK:
             self._trials[route] = self._try(route, self._trials[route]["seconds"])
             if not self._trials[route]["failure"]:

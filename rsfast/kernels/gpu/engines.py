@@ -5,10 +5,9 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from rsfast.kernels.gpu.autotune import STOCK, Autotuner, Verdict, unopposed
+from rsfast.kernels.gpu.autotune import STOCK, Autotuner, Forward, Timer, Verdict, replayed_seconds, unopposed
 from rsfast.kernels.gpu.autotune_cache import AutotuneCache
 from rsfast.kernels.gpu.fusing import Choice, as_input_of, block_inputs, fuse_blocks
-from rsfast.kernels.gpu.timing import Forward, Timer, replayed_seconds
 from rsfast.runtime.budget import ENDLESS, Budget, compiling_seconds
 from rsfast.runtime.device import fused_kernel_obstacle
 from rsfast.runtime.errors import one_line
@@ -17,7 +16,7 @@ FUSED = "triton"
 COMPILED = {STOCK: "inductor", FUSED: "triton+inductor"}
 
 
-class Record(Verdict):
+class Evidence(Verdict):
     """Plain data. `blocks` is empty where nothing can be fused."""
 
     blocks: list[Choice]
@@ -26,7 +25,7 @@ class Record(Verdict):
 @torch.no_grad()
 def fastest_on_gpu(
     folded: nn.Module, example: Tensor, calls: float, timer: Timer = replayed_seconds
-) -> tuple[Forward, str, Record]:
+) -> tuple[Forward, str, Evidence]:
     """For a job of `calls` batches like `example`: a forward, its engine's name, and the evidence.
 
     `folded` is as for `fuse_blocks`, but is left as it is. The forward casts images to the model's dtype.
@@ -35,7 +34,7 @@ def fastest_on_gpu(
     try:
         forward, record = _choose(folded, given, Budget.for_job(calls * timer(folded, given)), timer)
     except RuntimeError as error:  # the model cannot be captured, or the checks need more memory than it does
-        forward, record = folded, Record(**unopposed(one_line(error)), blocks=[])
+        forward, record = folded, Evidence(**unopposed(one_line(error)), blocks=[])
     dtype = given.dtype
     return (
         lambda images: forward(images.to(dtype, memory_format=torch.channels_last)),
@@ -44,7 +43,7 @@ def fastest_on_gpu(
     )
 
 
-def _choose(folded: nn.Module, given: Tensor, budget: Budget, timer: Timer) -> tuple[Forward, Record]:
+def _choose(folded: nn.Module, given: Tensor, budget: Budget, timer: Timer) -> tuple[Forward, Evidence]:
     # A network may resize its input, which only its blocks' shapes give away.
     shapes = [each.shape[1:] for each in block_inputs(folded, given[:1]).values()]
     may_fuse = bool(shapes) and not (given.is_cuda and fused_kernel_obstacle(given.device))
@@ -59,9 +58,7 @@ def _choose(folded: nn.Module, given: Tensor, budget: Budget, timer: Timer) -> t
     engines: dict[str, Forward] = dict(models)
     if may_compile:
         engines |= {COMPILED[name]: torch.compile(model, dynamic=False) for name, model in models.items()}
-    memory = AutotuneCache(
-        f"{folded}, {shapes}, {list(engines)}, {[each['route'] for each in blocks]}", given
-    )
-    contest = Autotuner(folded, given, engines.__getitem__, timer, ENDLESS)
-    verdict = contest.decide(memory, lambda seconds: list(map(seconds, engines)))
-    return engines[verdict["route"]], Record(**verdict, blocks=blocks)
+    cache = AutotuneCache(f"{folded}, {shapes}, {list(engines)}, {[each['route'] for each in blocks]}", given)
+    autotuner = Autotuner(folded, given, engines.__getitem__, timer, ENDLESS)
+    verdict = autotuner.decide(cache, lambda seconds: list(map(seconds, engines)))
+    return engines[verdict["route"]], Evidence(**verdict, blocks=blocks)

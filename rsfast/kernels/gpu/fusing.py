@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rsfast.kernels.gpu.autotune import STOCK, Autotuner, Verdict, unopposed
+from rsfast.kernels.gpu.autotune import STOCK, Autotuner, Timer, Verdict, replayed_seconds, unopposed
 from rsfast.kernels.gpu.autotune_cache import AutotuneCache
 from rsfast.kernels.gpu.blocks import BLOCK_TYPES, FusedBlock, Stages, UnsupportedError
-from rsfast.kernels.gpu.timing import Timer, replayed_seconds
 from rsfast.runtime.budget import ENDLESS, Budget
 from rsfast.runtime.console import progress
 
@@ -71,7 +70,7 @@ def _choose(block: Any, given: Tensor, timer: Timer, budget: Budget) -> tuple[Ve
     except UnsupportedError as error:
         return unopposed(str(error)), None
     plans = {str(plan): plan for plan in stages.plans()}
-    contest = Autotuner(block, given, lambda route: FusedBlock(stages, plans[route]), timer, budget)
-    memory = AutotuneCache(f"{block}, skip {block.has_skip}", given)  # blocks that repeat are timed once
-    verdict = contest.decide(memory, lambda seconds: stages.search(lambda plan: seconds(str(plan))))
+    autotuner = Autotuner(block, given, lambda route: FusedBlock(stages, plans[route]), timer, budget)
+    cache = AutotuneCache(f"{block}, skip {block.has_skip}", given)  # blocks that repeat are timed once
+    verdict = autotuner.decide(cache, lambda seconds: stages.search(lambda plan: seconds(str(plan))))
     return verdict, None if verdict["route"] == STOCK else FusedBlock(stages, plans[verdict["route"]])

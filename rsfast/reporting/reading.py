@@ -6,23 +6,21 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from rsfast.api.report_sources import MissingError, find_member, find_teacher, find_test_images, stored_logits
-from rsfast.api.report_timing import Stopwatch
-from rsfast.inference.metrics import Evaluation
 from rsfast.models.classifier import Classifier
+from rsfast.models.metrics import Evaluation
 from rsfast.models.model_file import read_model
 from rsfast.models.network import Network
-from rsfast.recipes.recipe import FAST
-from rsfast.recipes.runs import CURVES, ENVIRONMENT, SPLIT, Run, digest
 from rsfast.reporting.inspection import inspect
 from rsfast.reporting.naming import network_name, without_folders
 from rsfast.reporting.records import Curve, Inspection, Result, RunRecord, Sweep
-from rsfast.runtime.files import read_json
+from rsfast.reporting.sources import find_test_images, stored_logits
+from rsfast.reporting.stopwatch import Stopwatch
+from rsfast.runs.finding import MissingError, find_member, find_teacher
+from rsfast.runs.folder import CURVES, ENVIRONMENT, SPLIT, Run
+from rsfast.runs.record import Record
+from rsfast.runtime.files import digest, read_json
 
-TEACHER, TWO_SPEED = "teacher", "two-speed"
-ROLES = "fast", "slow"  # of the two-speed members, in the order of their networks
-
-Metrics = dict[str, Any]
+TEACHER, TWO_SPEED, USUAL_RECIPE = "teacher", "two-speed", "fast"
 
 
 def record_of(run: Run, stopwatch: Stopwatch, detailed: bool) -> RunRecord:
@@ -38,17 +36,17 @@ class _Reader:
     missing: list[str] = field(default_factory=list)
 
     def record(self, detailed: bool) -> RunRecord:
-        metrics, card = self.run.metrics, self.model.card
-        class_sizes = sorted((name, each["samples"]) for name, each in metrics["per_class"].items())
+        record, card = self.run.record, self.model.card
+        if not (record.per_class and record.confusion):
+            raise KeyError("per_class")
+        class_sizes = sorted((name, each["samples"]) for name, each in record.per_class.items())
         return RunRecord(
             title=f"{self.name} on {self.settings['dataset']}",
-            protocol=metrics["protocol"],
+            protocol=card.protocol,
             test_set=digest([card.tested.tolist(), class_sizes]),
             facts=self._facts(),
-            evaluation=Evaluation(
-                test=metrics["test"], per_class=metrics["per_class"], confusion=metrics["confusion"]
-            ),
-            result=self._result(self.name, metrics, self.model.networks),
+            evaluation=Evaluation(test=record.test, per_class=record.per_class, confusion=record.confusion),
+            result=self._result(self.name, record, self.model.networks),
             relatives=list(self._relatives()),
             stages=[*self._stages(), *self._update_comparison()],
             curves=self._curves() if detailed else {},
@@ -67,18 +65,18 @@ class _Reader:
 
     @cached_property
     def name(self) -> str:
-        metrics = self.run.metrics
-        if "fast" in metrics:
-            return TWO_SPEED + f" {metrics['version']}" * ("earlier_version" in metrics)
-        if "members" in metrics:
+        record = self.run.record
+        if record.fast:
+            return TWO_SPEED + f" {record.version}" * bool(record.earlier_version)
+        if record.members:
             return TEACHER
-        recipes = [each["name"] for each in self.settings.get("recipes", []) if each["name"] != FAST.name]
-        name = network_name(self.model.networks[0]) + " student" * ("teacher" in metrics)
+        recipes = [each["name"] for each in self.settings.get("recipes", []) if each["name"] != USUAL_RECIPE]
+        name = network_name(self.model.networks[0]) + " student" * bool(record.teacher)
         return name + "".join(f" ({recipe})" for recipe in recipes if recipe != name)
 
     @cached_property
     def teacher(self) -> tuple[Run, Classifier] | None:
-        if "teacher" not in self.run.metrics:
+        if not self.run.record.teacher:
             return None
         try:
             run = find_teacher(self.run)
@@ -88,37 +86,36 @@ class _Reader:
         return run, read_model(run.model)
 
     @cached_property
-    def ensemble_metrics(self) -> Metrics:
+    def ensemble(self) -> Record:
         """A student's teacher's, and otherwise the run's own."""
-        return self.run.metrics.get("teacher", self.run.metrics)
+        return self.run.record.teacher or self.run.record
 
     @cached_property
-    def members(self) -> list[tuple[str, Metrics, Sequence[Network]]]:
+    def members(self) -> list[tuple[str, Record, Sequence[Network]]]:
         """The name, scores and, if it can be told, the network of each of the ensemble's members."""
-        metrics = self.ensemble_metrics
-        reports = metrics.get("members") or [metrics[role] for role in ROLES if role in metrics]
+        reports = self.ensemble.members or [each for each in (self.ensemble.fast, self.ensemble.slow) if each]
         networks = self.teacher[1].networks if self.teacher else self.model.networks
         # A member that is an ensemble itself has added several networks.
-        if len(networks) != len(reports) or ("teacher" in self.run.metrics and not self.teacher):
-            return [(without_folders(each["name"]), each, ()) for each in reports]
+        if len(networks) != len(reports) or (self.run.record.teacher and not self.teacher):
+            return [(without_folders(each.name or ""), each, ()) for each in reports]
         return [(network_name(net), each, [net]) for each, net in zip(reports, networks, strict=True)]
 
     @cached_property
     def member_runs(self) -> list[Run | None]:
-        own_members = [] if "teacher" in self.run.metrics else self.members
+        own_members = [] if self.run.record.teacher else self.members
         return [find_member(self.run, report) for _, report, _ in own_members]
 
-    def _result(self, name: str, metrics: Metrics, networks: Sequence[Network]) -> Result:
+    def _result(self, name: str, record: Record, networks: Sequence[Network]) -> Result:
         return Result(
             name,
-            metrics["test"],
+            record.test,
             data_share=self._share(self.part_sizes["train"]),
-            training_seconds=metrics["training_seconds"] or None,  # 0 for a member that came as a file
+            training_seconds=record.training_seconds or None,  # 0 for a member that came as a file
             parameters=sum(each.numel() for network in networks for each in network.parameters()) or None,
             images_per_second=self.stopwatch.images_per_second(self.model.card, networks)
             if networks
             else None,
-            confusion=metrics.get("confusion"),
+            confusion=record.confusion,
         )
 
     def _share(self, images: int) -> float:
@@ -126,29 +123,29 @@ class _Reader:
 
     def _relatives(self) -> Iterator[Result]:
         if self.teacher:
-            yield self._result(TEACHER, self.teacher[0].metrics, self.teacher[1].networks)
-        elif "teacher" in self.run.metrics:
-            yield self._result(TEACHER, self.ensemble_metrics, ())
+            yield self._result(TEACHER, self.teacher[0].record, self.teacher[1].networks)
+        elif self.run.record.teacher:
+            yield self._result(TEACHER, self.ensemble, ())
         for member in self.members if len(self.members) > 1 else []:
             result = replace(self._result(*member), remark="member")
             # One that was not trained for this run has learnt from other data than the run's share.
             yield result if result.training_seconds else replace(result, data_share=None)
 
     def _stages(self) -> Iterator[Result]:
-        for stage in self.run.metrics.get("stages", []):
-            title, share = stage["name"], self._share(stage["images"]) if "images" in stage else None
-            yield Result(self.name, stage["test"], title, share, stage.get("training_seconds"))
-            if "second_test" in stage:
-                yield Result(self.name, stage["second_test"], f"{title}, second test set")
-            if "slow" in stage:
-                for role, (name, _, _) in zip(ROLES, self.members, strict=True):
-                    yield Result(name, stage[role]["test"], title, share, stage[role]["training_seconds"])
+        for stage in self.run.record.stages:
+            title, share = stage.name or "", self._share(stage.images) if stage.images else None
+            yield Result(self.name, stage.test, title, share, stage.training_seconds)
+            if stage.second_test:
+                yield Result(self.name, stage.second_test, f"{title}, second test set")
+            if stage.fast and stage.slow:
+                for member, (name, _, _) in zip((stage.fast, stage.slow), self.members, strict=True):
+                    yield Result(name, member.test, title, share, member.training_seconds)
 
     def _update_comparison(self) -> Iterator[Result]:
-        metrics = self.run.metrics
-        for images, tests in metrics.get("comparison", {}).items():
-            yield Result(self.name, tests["new"], f"{metrics['version']} on {images} test images")
-            yield Result(f"version {metrics['earlier_version']}", tests["old"])
+        record = self.run.record
+        for images, tests in (record.comparison or {}).items():
+            yield Result(self.name, tests["new"], f"{record.version} on {images} test images")
+            yield Result(f"version {record.earlier_version}", tests["old"])
 
     def _curves(self) -> dict[str, Curve]:
         sources: list[tuple[str, Run | None]] = [(self.name, self.run)]
@@ -156,7 +153,7 @@ class _Reader:
             sources = [
                 (name if len(self.members) > 1 else self.name, run)
                 for (name, report, _), run in zip(self.members, self.member_runs, strict=True)
-                if report["training_seconds"]
+                if report.training_seconds
             ]
         curves = {}
         for name, run in sources:
@@ -169,13 +166,12 @@ class _Reader:
         return curves
 
     def _sweep(self) -> Sweep | None:
-        metrics = self.ensemble_metrics
-        if len(metrics.get("sweep", [])) < 2:
+        rows, alpha = self.ensemble.sweep or [], self.ensemble.alpha
+        if len(rows) < 2:
             return None
-        key = "alpha" if "alpha" in metrics else "weight"
         part = "test" if self.settings["protocol"] == "paper" else "validation"
-        weight_name = f"{'alpha, the ' * (key == 'alpha')}weight of {self.members[0][0]}"
-        return Sweep(weight_name, part, metrics["sweep"], metrics[key])
+        weight_name = f"{'alpha, the ' * bool(alpha)}weight of {self.members[0][0]}"
+        return Sweep(weight_name, part, rows, alpha or self.ensemble.weight or 0)
 
     def _inspection(self) -> Inspection | None:
         try:
@@ -222,7 +218,7 @@ class _Reader:
             "First weights": self._first_weights(),
             "Seed": str(settings["seed"]),
             "Protocol": card.protocol,
-            "Best epoch, kept": str(self.run.metrics.get("best_epoch", "")),
+            "Best epoch, kept": str(self.run.record.best_epoch or ""),
             "Trained on": f"{machine['hardware']}, {machine['precision']}",
             "Versions": ", ".join(
                 f"{name} {machine['versions'][name]}" for name in ("rsfast", "torch", "timm")

@@ -13,7 +13,7 @@ from rsfast.kernels.gpu.health import check_kernels
 from rsfast.kernels.gpu.pointwise import ProductTile
 from rsfast.runtime.agreement import MOST_ERROR, relative_error
 from tests.augment.test_kernels import GUARD, SENTINEL
-from tests.inference.fused.making import depthwise, gate, pointwise
+from tests.kernels.gpu.making import depthwise, gate, pointwise
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 

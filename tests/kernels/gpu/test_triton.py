@@ -14,7 +14,7 @@ def test_kernels_match_their_references_in_the_interpreter():
 
 
 def test_kernels_compile_for_sm_80_and_sm_90_without_spills_or_narrow_accesses():
-    built = json.loads(python("-m", "tests.inference.fused.compile_for_gpus", interpret=False))
+    built = json.loads(python("-m", "tests.kernels.gpu.compile_for_gpus", interpret=False))
     assert {kernel["name"] for kernel in built} == {"_depthwise", "_means", "_pointwise"}
     for kernel in built:
         assert kernel["cubin_bytes"]

@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from typing import TypedDict, cast
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 
 class Scores(TypedDict):
@@ -33,11 +30,9 @@ class Evaluation(TypedDict):
     confusion: list[list[int]]  # rows are true classes and columns predicted ones, in per_class's order
 
 
-def score(logits: Tensor, labels: np.ndarray, classes: Sequence[str]) -> Evaluation:
+def evaluation_of(guesses: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> Evaluation:
     count = len(classes)
-    confusion = np.bincount(labels * count + logits.argmax(1).numpy(), minlength=count**2).reshape(
-        count, count
-    )
+    confusion = np.bincount(labels * count + guesses, minlength=count**2).reshape(count, count)
     totals = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     by_class = _class_scores(*totals)
     test = {name: float(value) for name, value in overall_scores(*totals).items()} | {"samples": len(labels)}
@@ -63,11 +58,3 @@ def _class_scores(right: np.ndarray, actual: np.ndarray, predicted: np.ndarray) 
         "recall": right / actual.clip(min=1),
         "f1": 2 * right / (actual + predicted).clip(min=1),
     }
-
-
-def accuracy(logits: Tensor, labels: np.ndarray) -> float:
-    return float((logits.argmax(1).numpy() == labels).mean())
-
-
-def log_loss(logits: Tensor, labels: np.ndarray) -> float:
-    return float(functional.cross_entropy(logits, torch.tensor(labels)))

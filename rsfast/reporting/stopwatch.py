@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from functools import partial
 
-from rsfast.benchmarks.measure import WARM_UP_CALLS, seconds_for
-from rsfast.inference.frozen import batch_size_for, freeze_for_scoring
+from rsfast.inference.engine import Engine
 from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Card, Classifier
 from rsfast.models.network import Architecture, Network
 from rsfast.runtime.device import Runtime
+from rsfast.runtime.timing import typical_seconds
 
 BATCH_SIZE = {"cpu": 8, "gpu": 128}
-SECONDS_PER_NETWORK = 0.15
+ROUNDS = 5
 
 
 class Stopwatch:
@@ -35,12 +35,8 @@ class Stopwatch:
         return 1 / sum(self._seconds_per_image[network.architecture, card.size] for network in networks)
 
     def _time(self, model: Classifier) -> float:
-        runtime = self.runtime
-        batch_size = batch_size_for(model, runtime, BATCH_SIZE[runtime.kind])
-        frozen = freeze_for_scoring(model, runtime, batch_size, images=0)  # an engine takes seconds to build
-        call = partial(frozen, random_images(model.card, batch_size).to(runtime.device))
-        seconds_for(call, WARM_UP_CALLS if runtime.graphs else 1)
-        seconds: list[float] = []
-        while sum(seconds) < SECONDS_PER_NETWORK:
-            seconds.append(seconds_for(call))
-        return min(seconds) / batch_size  # the call that other programs disturbed least
+        route = Engine(model, self.runtime).route(images=0)  # a faster one takes seconds to prepare
+        images = random_images(model.card, min(route.batch_size, BATCH_SIZE[self.runtime.kind]))
+        return typical_seconds(partial(route, images.to(self.runtime.device)), ROUNDS, warm_up=1) / len(
+            images
+        )

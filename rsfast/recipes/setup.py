@@ -1,27 +1,31 @@
 """What all the models of one job share: data, split, scaling, protocol, seed and machine."""
 
-import json
-import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+from torch import Tensor
 
+from rsfast.augment.chain import Chain
 from rsfast.data.dataset import Dataset
 from rsfast.data.loaders import Loader, open_loader
 from rsfast.data.scaling import fit_scaling
 from rsfast.data.splits import Split, make_split
 from rsfast.imagery.units import Scaling
 from rsfast.models.classifier import Card, Classifier, Protocol
+from rsfast.models.metrics import Evaluation
 from rsfast.models.model_file import save_model
-from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.runs import ENVIRONMENT, SPLIT, Order, digest
+from rsfast.models.tasks import SingleLabel, Task
+from rsfast.recipes.recipe import BUDGET_FIELDS, Recipe
+from rsfast.runs.folder import ENVIRONMENT, SPLIT, RunFolder
+from rsfast.runs.identity import Identity
 from rsfast.runtime import files
 from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError, require
-from rsfast.training.feed import Feed
+from rsfast.runtime.files import digest
+from rsfast.training.sampler import Sampler
 from rsfast.training.settings import Stage
 from rsfast.training.step import Step
 
@@ -29,7 +33,7 @@ VALIDATION_SHARE = {"honest": 0.1, "paper": 0.0}
 
 
 @dataclass(frozen=True)
-class Study:
+class Setup:
     data: Dataset
     runtime: Runtime
     train_ratio: float | None = None
@@ -43,7 +47,7 @@ class Study:
     home: Path = field(default_factory=files.home)
     fixed_split: Split | None = None
     fixed_scaling: Scaling | None = None
-    # `replace` shares this between studies, and so one copy of the data on the GPU.
+    # `replace` shares this between setups, and so one copy of the data on the GPU.
     _loaders: dict[str, Loader] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -64,6 +68,10 @@ class Study:
     @cached_property
     def scaling(self) -> Scaling:
         return self.fixed_scaling or fit_scaling(self.data, self.split.train)
+
+    @property
+    def task(self) -> Task:
+        return SingleLabel(self.data.classes)
 
     @property
     def loader(self) -> Loader:
@@ -110,11 +118,11 @@ class Study:
     def stages(self, recipe: Recipe) -> list[Stage]:
         height, width = (recipe.input_side(side, self.pretrained) for side in self.data.shape[:2])
         stages = recipe.stages(len(self.split.train), height * width * (self.runtime.device.type == "cpu"))
-        return stages if self.runtime.ranks.count == 1 else [self._divisible(stage) for stage in stages]
+        return stages if self.runtime.ranks.world_size == 1 else [self._divisible(stage) for stage in stages]
 
     def _divisible(self, stage: Stage) -> Stage:
         """The batch is the global one, and each rank takes an equal part of it."""
-        ranks, batch_size = self.runtime.ranks.count, min(stage.batch_size, len(self.split.train))
+        ranks, batch_size = self.runtime.ranks.world_size, min(stage.batch_size, len(self.split.train))
         if batch_size < 2 * ranks:
             raise RsfastError(
                 f"A batch of {batch_size} gives each of {ranks} processes fewer than two images. "
@@ -122,46 +130,49 @@ class Study:
             )
         return replace(stage, batch_size=batch_size - batch_size % ranks)
 
-    def feed(self, stage: Stage, stage_number: int = 0) -> Feed:
-        if len(self.split.train) < 2:
-            raise RsfastError("The split leaves one training image. Add images, or raise --train-ratio.")
-        return Feed(
-            self.data,
-            self.loader,
-            self.split.train,
-            self.scaling,
-            stage.chain,
-            stage.batch_size,
-            key=(self.seed, stage_number),
-            device=self.runtime.device,
-            balanced=stage.balance == "sampling",
+    def sampler(self, chain: Chain, batch_size: int, key: tuple[int, int], balanced: bool = False) -> Sampler:
+        """`key` is the seed and the stage's number."""
+        train, device = self.split.train, self.runtime.device
+        return Sampler(
+            self.data, self.task, self.loader, train, self.scaling, chain, batch_size, key, device, balanced
         )
 
+    def stage_sampler(self, stage: Stage, number: int = 0) -> Sampler:
+        if len(self.split.train) < 2:
+            raise RsfastError("The split leaves one training image. Add images, or raise --train-ratio.")
+        return self.sampler(stage.chain, stage.batch_size, (self.seed, number), stage.balance == "sampling")
+
+    def test_scores(self, logits: Tensor) -> Evaluation:
+        return self.task.evaluate(logits, self.labels("test"))
+
     def check_unseen(self, card: Card, name: str) -> None:
-        """Refuse a model that would carry knowledge of the test images into this study."""
+        """Refuse a model that would carry knowledge of the test images into this setup."""
         if leaked := int(card.has_seen(self.data)[self.split.test].sum()):
             raise RsfastError(
                 f"{name} has seen {leaked:,} of this run's test images, so the scores would flatter. "
                 "Use the --train-ratio and --split-seed that it was trained with, or another model."
             )
 
-    def record(self, folder: Path, step: Step | None = None) -> None:
+    def write_circumstances(self, folder: Path, step: Step | None = None) -> None:
         """Write the split, as source paths, and what the run ran on."""
         paths = self.data.paths
         split = {name: [paths[i] for i in part] for name, part in vars(self.split).items()}
         environment = self.runtime.describe() | {"loader": self.loader_kind}
         if step:
             environment |= step.runtime.describe() | {"batch_parts": step.parts}
-        self.runtime.ranks.once(files.write_json, folder / SPLIT, split)
-        self.runtime.ranks.once(files.write_json, folder / ENVIRONMENT, environment)
+        self.runtime.ranks.on_rank_zero(files.write_json, folder / SPLIT, split)
+        self.runtime.ranks.on_rank_zero(files.write_json, folder / ENVIRONMENT, environment)
 
     def save(self, model: Classifier, path: Path) -> None:
-        self.runtime.ranks.once(save_model, model, path)
+        self.runtime.ranks.on_rank_zero(save_model, model, path)
 
-    def order(self, label: str, settings: dict[str, Any], out: Path | None) -> Order:
-        """The run that `settings` shape, in `out` or else in a folder named after them."""
-        name = f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)}-{digest(settings)[:10]}"
-        return Order(out or self.home / "runs" / name, json.loads(json.dumps(settings)), self.runtime.ranks)
+    def run_folder(self, label: str, identity: Identity, out: Path | None) -> RunFolder:
+        ranks = self.runtime.ranks
+        return (
+            RunFolder(out, identity, ranks)
+            if out
+            else RunFolder.under(self.home / "runs", label, identity, ranks)
+        )
 
     def data_identity(self) -> dict[str, Any]:
         parts = [part.tolist() for part in (self.split.train, self.split.validation, self.split.test)]
@@ -172,13 +183,15 @@ class Study:
             "protocol": self.protocol,
         }
 
-    def identity(self, *recipes: Recipe) -> dict[str, Any]:
+    def identity(self, *recipes: Recipe) -> Identity:
         """All that shapes what `recipes` train here, but for the architectures and any teacher."""
         first_stages = [self.stages(recipe)[0] for recipe in recipes]
-        return self.data_identity() | {
+        settings = {
             "seed": self.seed,
             "pretrained": self.pretrained,
-            "recipes": [recipe.training_identity() for recipe in recipes],
+            "recipes": list(recipes),
             "epochs": [stage.epochs for stage in first_stages],
             "batch_sizes": [stage.batch_size for stage in first_stages],
         }
+        # Several recipes train on shares of the data, where their budgets come out otherwise.
+        return Identity(self.data_identity() | settings, BUDGET_FIELDS if len(recipes) == 1 else frozenset())

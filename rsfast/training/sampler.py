@@ -10,15 +10,18 @@ from torch import Tensor
 
 from rsfast.augment.augmenter import checked_augmenter
 from rsfast.augment.chain import Chain
-from rsfast.augment.parameters import draw, soft_targets
+from rsfast.augment.parameters import draw, mixed_targets
 from rsfast.data.dataset import Dataset
 from rsfast.data.loaders import Loader
 from rsfast.data.order import epoch_order
 from rsfast.imagery.units import Scaling
+from rsfast.inference.evaluation import plain_batches
+from rsfast.inference.precision import trial_sample
 from rsfast.kernels.raw_batch import RawBatch
+from rsfast.models.tasks import Task
 
 
-class Draw(NamedTuple):
+class Batch(NamedTuple):
     """All that differs between steps, as tensors on the device, so that one CUDA graph serves them all."""
 
     buffer: Tensor
@@ -27,10 +30,13 @@ class Draw(NamedTuple):
     table: Tensor
 
 
-class Feed:
+class Sampler:
+    """Draws each epoch's order and augmentation beforehand, and makes the batches from those."""
+
     def __init__(
         self,
         data: Dataset,
+        task: Task,
         loader: Loader,
         indices: np.ndarray,
         scaling: Scaling,
@@ -40,7 +46,7 @@ class Feed:
         device: torch.device,
         balanced: bool = False,
     ) -> None:
-        self.key = key
+        self.task, self.key = task, key
         self.class_counts = np.bincount(data.labels[indices], minlength=len(data.classes))
         self._data, self._loader, self._indices = data, loader, indices
         self._scaling, self._chain, self._device = scaling, chain, device
@@ -48,18 +54,24 @@ class Feed:
         self._augmenter = checked_augmenter(chain, data.layout, scaling, device)
         self.steps, self.batch_size = epoch_order(indices, batch_size, key, 0).shape
 
-    def draws(self, epoch: int) -> Iterator[Draw]:
+    def batches(self, epoch: int) -> Iterator[Batch]:
         order, table = self._order_and_table(epoch)
         labels, tables = (
             torch.from_numpy(each).to(self._device) for each in (self._data.labels[order], table)
         )
         for step, raw in enumerate(self._loader.batches(order)):
-            yield Draw(raw.buffer, raw.offsets, labels[step], tables[step])
+            yield Batch(raw.buffer, raw.offsets, labels[step], tables[step])
 
-    def batch(self, drawn: Draw) -> tuple[Tensor, Tensor]:
+    def augmented(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Augmented images and their soft targets."""
-        images = self._augmenter(RawBatch(drawn.buffer, drawn.offsets, self._data.shape), drawn.table)
-        return images, soft_targets(drawn.labels, drawn.table, len(self._data.classes))
+        images = self._augmenter(RawBatch(batch.buffer, batch.offsets, self._data.shape), batch.table)
+        return images, mixed_targets(self.task.targets(batch.labels), batch.table)
+
+    def plain_sample(self, batch_size: int) -> Iterator[Tensor]:
+        """Images from all over the training set, not augmented, but cut to the size of those that are."""
+        height, width = self._chain.output_size(*self._data.shape[:2])
+        for images in plain_batches(self._loader, trial_sample(self._indices), self._scaling, batch_size):
+            yield images[..., :height, :width]
 
     def blank_batch(self) -> Tensor:
         """With the shape and the strides of a real one."""

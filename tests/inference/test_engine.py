@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from rsfast.benchmarks.subjects import subject
+from rsfast.inference.engine import Engine
 from rsfast.inference.folding import fold_batch_norms
-from rsfast.inference.frozen import batch_size_for, freeze, freeze_for_scoring
 from rsfast.inference.probes import random_images
 from rsfast.models.classifier import Classifier
 from rsfast.runtime.device import Runtime, choose_runtime
@@ -52,7 +52,7 @@ def test_a_convolution_with_a_second_reader_is_left_alone():
 def test_openvino_gives_pytorchs_logits_for_any_batch(names, mix):
     members = [subject(name, 48, classes=5) for name in names]
     model = Classifier(members[0].card, [each.networks[0] for each in members], [0.3, 0.7], mix).eval()
-    engine = freeze(model, choose_runtime("cpu"), (7, 48, 48), images=math.inf)
+    engine = Engine(model, choose_runtime("cpu"), 7).route(math.inf)
     assert engine.engine == "openvino"
     for count in 7, 1, 20:
         images = random_images(model.card, count)
@@ -80,15 +80,15 @@ signal.raise_signal(signal.SIGINT)
 
 
 def test_a_batch_of_tiny_images_fits_a_cuda_grid():
-    assert batch_size_for(subject(NET, 8, classes=5), Runtime(torch.device("cuda")), 10**6) <= 65_535
+    assert Engine(subject(NET, 8, classes=5), Runtime(torch.device("cuda"))).batch_size <= 65_535
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("images", [0, math.inf])
+@pytest.mark.parametrize("images", [32, math.inf])
 def test_replayed_inference_keeps_each_batchs_own_logits(images, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, runtime = subject(NET, 64, classes=5), choose_runtime("cuda")
-    engine = freeze_for_scoring(model, runtime, 4, images)
+    engine = Engine(model, runtime, 4).route(images)
     batches = random_images(model.card, 32).split(4)
     found = torch.cat([engine(batch.to(runtime.device)) for batch in batches])
     assert error(found, model(torch.cat(batches))) < 0.01

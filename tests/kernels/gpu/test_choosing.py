@@ -24,8 +24,8 @@ from rsfast.runtime import budget
 from rsfast.runtime.agreement import relative_error
 from rsfast.runtime.budget import Budget
 from rsfast.runtime.files import cache_folder
-from rsfast.runtime.graphs import EAGER_CALLS, Replayed
-from tests.inference.fused.making import EFFICIENT, folded, one_block, small_network
+from rsfast.runtime.graphs import EAGER_CALLS, CudaGraph
+from tests.kernels.gpu.making import EFFICIENT, folded, one_block, small_network
 
 SHORT_JOB = 40  # calls of two seconds, which pay for tuning but not for compiling
 
@@ -286,5 +286,5 @@ def test_every_engine_agrees_and_the_fastest_replays_bit_for_bit(monkeypatch, dt
     fuse_blocks(fused, batches[0][:8], fused_is_faster)
     assert fused_in(fused)
     for each in forward, lambda batch: fused(batch.to(dtype)):
-        replayed = Replayed(each)
+        replayed = CudaGraph(each)
         assert all(torch.equal(replayed(batch), each(batch)) for batch in batches)

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from tests.augment.compile_for_gpus import compile_launches
-from tests.inference.fused.making import depthwise, gate, pointwise
+from tests.kernels.gpu.making import depthwise, gate, pointwise
 
 
 def launch(dtype):

@@ -1,13 +1,17 @@
-"""Several datasets read as one, without a copy."""
+"""Datasets seen another way, without a copy: several as one, or one in a model's bands and values."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from rsfast.data.dataset import Dataset
+from rsfast.imagery.bands import band_key
+from rsfast.imagery.fitting import Layout, fit
 from rsfast.imagery.ground import typical_metres
+from rsfast.imagery.image import Image, valid
+from rsfast.runtime.errors import RsfastError
 
 
 class CombinedDataset(Dataset):
@@ -41,17 +45,36 @@ class CombinedDataset(Dataset):
         self.content_hash = xxhash.xxh3_128_hexdigest(
             repr((self.classes, [each.content_hash for each in datasets])).encode()
         )
-        self.store = _CombinedStore(places)  # type: ignore[assignment]
+        self.store = _Store(lambda index: places[index][0].store.read(places[index][1]))  # type: ignore[assignment]
         self._arguments = datasets, first_classes
 
     def __reduce__(self) -> tuple[type[Dataset], tuple[Any, ...]]:
         return CombinedDataset, self._arguments
 
 
-class _CombinedStore:
-    def __init__(self, places: list[tuple[Dataset, int]]) -> None:
-        self._places = places
+def fitted_dataset(data: Dataset, layout: Layout) -> Dataset:
+    """`data` as `predict` would fit its images, but for their size: resizing twice would blur them."""
+    spelled = {band_key(band): band for band in data.bands}
+    bands = tuple(spelled.get(band_key(band), "") for band in layout.bands)
+    numbered_alike = data.source_bands == layout.source_bands or not any(map(str.isdigit, bands))
+    has_other_gaps = layout.gap is not None and data.nodata not in (None, layout.gap)
+    differs = (bands, layout.dtype) != (data.bands, data.dtype) or has_other_gaps
+    if not (differs and all(bands) and numbered_alike):
+        return data
+    layout = Layout(data.layout.size, bands, layout.dtype, data.bands, layout.gap)
 
-    def read(self, index: int) -> np.ndarray:
-        data, place = self._places[index]
-        return data.store.read(place)
+    def read(index: int) -> np.ndarray:
+        values = data.store.read(index)
+        try:
+            return fit(Image(values, data.bands, True, valid(values, data.nodata)), layout).values
+        except RsfastError as error:
+            raise RsfastError(f"'{data.name}' does not suit the model: {error}") from error
+
+    view = Dataset.__new__(Dataset)
+    vars(view).update(vars(data), format="fitted", store=_Store(read), layout=layout)
+    view.bands, view.dtype, view.shape = layout.bands, layout.dtype, layout.shape
+    return view
+
+
+class _Store(NamedTuple):
+    read: Callable[[int], np.ndarray]

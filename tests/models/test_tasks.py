@@ -5,14 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from rsfast.inference.metrics import score
+from rsfast.models.tasks import SingleLabel
 
 
 @pytest.mark.filterwarnings("ignore")
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1, max_size=40))
 def test_scores_are_scikit_learns(pairs):
     labels, predicted = np.array(pairs).T
-    result = score(torch.eye(5)[predicted], labels, "abcde")
+    result = SingleLabel(tuple("abcde")).evaluate(torch.eye(5)[predicted], labels)
     precision, recall, f1, _ = metrics.precision_recall_fscore_support(labels, predicted, average="macro")
     kappa = np.nan_to_num(metrics.cohen_kappa_score(labels, predicted))
     oa = metrics.accuracy_score(labels, predicted)

@@ -10,7 +10,7 @@ from rsfast.runtime.errors import RsfastError
 
 
 @dataclass(frozen=True)
-class Changes:
+class Overrides:
     epochs: int | None = None  # of every stage
     batch_size: int | None = None
     set: dict[str, Any] = field(default_factory=dict)  # by a field's name, alone or after its owner's
@@ -36,15 +36,15 @@ class Changes:
             )
         return recipe
 
-    def then(self, later: "Changes") -> "Changes":
+    def then(self, later: "Overrides") -> "Overrides":
         epochs = self.epochs if later.epochs is None else later.epochs
         batch_size = self.batch_size if later.batch_size is None else later.batch_size
         # A later --epochs must also outrank an earlier --set epochs.
         outranked = [name for name in ("epochs", "batch_size") if getattr(later, name) is not None]
         kept = {key: value for key, value in self.set.items() if key.rpartition(".")[2] not in outranked}
-        return Changes(epochs, batch_size, kept | later.set)
+        return Overrides(epochs, batch_size, kept | later.set)
 
-    def only(self, member: str, other: str) -> "Changes":
+    def only(self, member: str, other: str) -> "Overrides":
         """Those that reach one of two members."""
         own = {
             key.removeprefix(f"{member}."): value

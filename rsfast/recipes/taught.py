@@ -1,0 +1,38 @@
+"""The teachers that `teach` has made, which later students are offered."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rsfast.recipes.recipe import Recipe
+from rsfast.recipes.setup import Setup
+from rsfast.recipes.start import model_identity
+from rsfast.runs.folder import Run
+from rsfast.runtime.console import note
+from rsfast.runtime.files import digest, read_json, write_json
+
+
+def remember_teachers(setup: Setup, recipe: str, run: Run) -> None:
+    """Offer `run` to later students, whatever their epochs, seed or other settings."""
+    path = _taught_list(setup, recipe)
+    earlier = read_json(path) if path.exists() else []
+    setup.runtime.ranks.on_rank_zero(write_json, path, list(dict.fromkeys([str(run.path), *earlier])))
+
+
+def _taught_list(setup: Setup, recipe: str) -> Path:
+    return setup.home / "teachers" / f"{digest([setup.data_identity(), recipe])[:16]}.json"
+
+
+def last_taught(setup: Setup, recipe: Recipe, members: Sequence[str] | None) -> Run | None:
+    path = _taught_list(setup, recipe.name)
+    wanted = setup.data_identity()
+    if members is not None:
+        wanted["teachers"] = list(map(model_identity, members))
+    if setup.pretrained:
+        wanted["pretrained"] = True
+    for folder in map(Path, read_json(path) if path.exists() else []):
+        run = Run.find(setup.home / "runs" / folder.name) or Run.find(folder)  # the home may have moved
+        if not run:
+            note(f"The teachers that `teach` made in {folder} are gone.")
+        elif wanted.items() <= run.settings().items():
+            return run
+    return None

@@ -1,0 +1,1 @@
+"""Runs: what identifies one, the record of its results, and the folder that holds it."""
