@@ -17,8 +17,9 @@ loaders: .venv/installed-dev
 demo: .venv/installed
 	$(BIN)/rsfast demo
 
+# A process for each core, up to four. With more threads in each, they would spin waiting for each other.
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from rsfast.runtime.errors import one_line
 from rsfast.runtime.snapshot import Snapshot, moved_alike
 
 EAGER_CALLS = 3
+
+_captured: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
 
 class CudaGraph:
@@ -70,6 +73,7 @@ class CudaGraph:
                 same_result and moved_alike(start.distances(), expected_moves)
             ):
                 self._graph = graph
+                _captured.add(graph)
             else:
                 self._failure = "its replay gives other results"
         except RuntimeError as error:
@@ -112,7 +116,8 @@ class CudaGraph:
 
 def free_unused_graphs() -> None:
     """They wait in reference cycles, each with its pool of memory. This takes tenths of a second."""
-    gc.collect()
+    if _captured:
+        gc.collect()
 
 
 @contextmanager

@@ -1,9 +1,13 @@
+from unittest.mock import Mock
+
 import pytest
 
 import rsfast
 from rsfast.benchmarks import training
 from rsfast.benchmarks.columns import tabulate
+from rsfast.benchmarks.measure import Contender, compare
 from rsfast.models.names import TEACHERS
+from rsfast.runtime import timing
 from tests.small import NET, OTHER_NET
 
 
@@ -36,3 +40,18 @@ def test_training_contenders_do_the_same_work(suite, monkeypatch):
     assert [losses["tuned"], losses["plain"]] == pytest.approx([losses["rsfast"]] * 2, rel=0.2)
     if suite == "distill":
         assert losses["rsfast"] == losses["rsfast, stored logits"] > losses["rsfast, no teacher"]
+
+
+def test_a_rate_is_that_of_the_median_round_and_contenders_take_turns(monkeypatch):
+    log, seconds = [], iter([9, 9, 1, 4, 2, 4, 3, 4, 50, 4, 2, 4])
+
+    def taking(name):
+        return lambda: log.append((name, next(seconds)))
+
+    monkeypatch.setattr(timing, "time", Mock(perf_counter=lambda: sum(each for _, each in log)))
+    rows = compare("", {name: Contender(taking(name), 10, warm_up_calls=1) for name in "ab"}, images=50)
+    assert "".join(name for name, _ in log) == "ab" * 6
+    assert [(row["images_per_second"], row["spread"], row["seconds"]) for row in rows] == [
+        (5, 24.5, 58),
+        (2.5, 0, 20),
+    ]

@@ -1,11 +1,13 @@
+import numpy as np
 import pytest
 import torch
 
 import rsfast
 from rsfast import RsfastError
-from rsfast.models.model_file import read_model
+from rsfast.models.model_file import read_model, save_model
 from rsfast.models.network import Network
 from rsfast.recipes.distill import member_names
+from rsfast.training.sampler import Sampler
 from tests.small import NET, OTHER_NET, QUICK, same_weights
 
 TEACHERS = [OTHER_NET, NET, "hscnn"]
@@ -65,8 +67,9 @@ def test_distill_uses_what_teach_last_made_and_says_so(data, home, capsys):
         assert teacher_of(teachers=TEACHERS[1:], **other) != str(last.path)
 
 
-def test_teacher_and_student_see_the_same_batch(data, monkeypatch):
-    teacher, seen, forward = rsfast.teach(teachers=OTHER_NET, **QUICK), [], Network.forward
+def test_a_batch_is_augmented_once_for_teacher_and_student(data, monkeypatch):
+    teacher, seen, made = rsfast.teach(teachers=OTHER_NET, **QUICK), [], []
+    forward, augmented = Network.forward, Sampler.augmented
 
     def watched(network, images, zoom=1.0):
         if len(images) == QUICK["batch_size"]:
@@ -74,9 +77,27 @@ def test_teacher_and_student_see_the_same_batch(data, monkeypatch):
         return forward(network, images, zoom)
 
     monkeypatch.setattr(Network, "forward", watched)
+    monkeypatch.setattr(Sampler, "augmented", lambda *given: made.append(augmented(*given)) or made[-1])
     rsfast.distill(student=NET, teachers=[teacher.model], recipe="slt", **QUICK)
-    assert len(seen) == 10
-    assert all(map(torch.equal, seen[::2], seen[1::2]))
+    assert (len(made), len(seen)) == (5, 10)
+    assert all(torch.equal(images, made[number // 2][0]) for number, images in enumerate(seen))
+
+
+@pytest.mark.parametrize(
+    "loss", [{"loss": "kl", "kl_weight": 20}, {"inter_weight": 20, "intra_weight": 20}], ids=str
+)
+def test_a_student_follows_its_teacher_even_against_the_labels(data, tmp_path, loss):
+    options = QUICK | {"epochs": 8, "set": {"learning_rate": 5e-3}}
+    honest = rsfast.train(model=OTHER_NET, **options)
+    liar = read_model(honest.model)
+    for parameter in liar.networks[0].head_parameters():
+        parameter.data = parameter.data.roll(1, 0)
+    save_model(liar, tmp_path / "liar.safetensors")
+    options["set"] |= loss
+    run = rsfast.distill(student=OTHER_NET, teachers=[tmp_path / "liar.safetensors"], **options)
+    confusion = np.array(run.record.confusion)
+    assert honest.test["oa"] > 0.6 > 0.25 > run.test["oa"]
+    assert np.roll(confusion, -1, axis=1).trace() > 0.6 * confusion.sum()
 
 
 def test_an_fst_model_teaches_but_not_across_splits(data):

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from rsfast.models.tasks import SingleLabel
-from rsfast.training.objectives import distillation_loss
+from rsfast.training.objectives import distillation_loss, supervised_loss
 from rsfast.training.settings import Distillation
 
 DONE, TASK = torch.tensor(1.0), SingleLabel(tuple("abcde"))
@@ -42,3 +44,22 @@ def test_the_ramp_tames_the_gradient_at_a_zero_classifier(logits):
 
     assert gradient(ramp=0) > 1e4
     assert gradient(ramp=0.1) == 0
+
+
+def test_the_label_loss_is_weighted_smoothed_cross_entropy_plus_the_penalty(logits):
+    network, weights = torch.nn.Linear(3, 2), torch.tensor([1.0, 2, 3, 4, 5])
+    stage = replace(FAST.stage, label_smoothing=0.2, dense_penalty=0.5)
+    targets = logits[1].softmax(1)
+    terms = -(0.8 * targets + 0.2 / 5) * weights * logits[0].log_softmax(1)
+    expected = terms.sum(1).mean() + 0.5 * network.weight.square().sum()
+    torch.testing.assert_close(supervised_loss(TASK, logits[0], targets, network, stage, weights), expected)
+
+
+@pytest.mark.parametrize("kind", ["dist", "kl"])
+def test_the_teachers_terms_grow_evenly_to_their_full_weight(logits, kind):
+    full = distillation_loss(TASK, *logits, Distillation(kind), DONE)
+    found = [
+        distillation_loss(TASK, *logits, Distillation(kind, ramp=0.4), at * DONE) / full
+        for at in (0.1, 0.4, 1)
+    ]
+    assert found == pytest.approx([0.25, 1, 1])
