@@ -33,9 +33,9 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def threads_are_left_alone():
     """FFCV changes their number. That slows all later work, and changes its rounding."""
-    before = torch.get_num_threads()
+    before = (threads := torch.get_num_threads)()
     yield
-    assert torch.get_num_threads() == before
+    assert threads() == before
 
 
 @pytest.fixture(autouse=True)

@@ -28,11 +28,11 @@ def test_rsfast_and_ffcv_convert_to_the_same_pixels(tmp_path):
 def test_a_conversions_rate_counts_the_images_that_were_converted(monkeypatch):
     converted, convert_listing = [], convert.convert_listing
     monkeypatch.setattr(convert, "SIDES", (32,))
+    monkeypatch.setattr(convert, "find_spec", lambda _: None)  # FFCV takes seconds to start
     monkeypatch.setattr(
         convert, "convert_listing", lambda *given: converted.append(len(convert_listing(*given)))
     )
     rows = {row["implementation"]: row for row in convert.run(12, CPU) if "JPEG folder" in row["subject"]}
-    assert ("ffcv" in rows) == bool(find_spec("ffcv"))
     assert {row["images"] for row in rows.values()} == {sum(converted[1:])}  # the first is the warm-up
 
 

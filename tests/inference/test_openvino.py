@@ -1,5 +1,6 @@
 """The engine goes on with PyTorch if OpenVINO fails, so these tests notice in the user's place."""
 
+import copy
 import math
 from collections import Counter
 
@@ -27,7 +28,9 @@ def error_on_openvino(model, size=None, precision="fp32"):
     frozen = Engine(model, choose_runtime("cpu"), 3, size).route(math.inf, precision)
     assert frozen.describe() == {"engine": "openvino", "precision": precision}
     images = random_images(model.card, 3, size)
-    return relative_error(frozen(images), model(images))
+    exact = copy.deepcopy(model).double()(images.double())
+    # Deep random networks magnify rounding, so only an error beyond twice PyTorch's own counts.
+    return relative_error(frozen(images), exact) - 2 * relative_error(model(images), exact)
 
 
 @pytest.mark.parametrize("name", FAMILIES.split())

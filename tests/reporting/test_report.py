@@ -35,7 +35,7 @@ class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.html, self.text, self.tags, self.images = Path(path).read_text("utf-8"), "", set(), []
-        self.sampler(self.html)
+        self.feed(self.html)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
@@ -53,7 +53,7 @@ class Page(HTMLParser):
 
 @pytest.fixture
 def brief_timing(monkeypatch):
-    monkeypatch.setattr("rsfast.reporting.stopwatch.SECONDS_PER_NETWORK", 1e-9)
+    monkeypatch.setattr("rsfast.reporting.stopwatch.ROUNDS", 1)
 
 
 @pytest.fixture(scope="module")

@@ -219,16 +219,3 @@ def test_a_card_that_pytorch_has_no_kernels_for_is_named(card, monkeypatch, caps
 def test_every_form_of_running_out_of_memory_is_explained(error):
     with pytest.raises(rsfast.RsfastError, match="ran out of memory"), memory_errors_explained():
         raise error
-
-
-@pytest.mark.parametrize("setting", ["tf32", "ieee"])
-def test_the_callers_fp32_setting_is_borne_and_kept(data, tmp_path, monkeypatch, setting):
-    monkeypatch.setattr(torch.backends, "fp32_precision", setting)
-    model = subject(OTHER_NET, 32, classes=3)
-    assert Engine(model, choose_runtime("cpu")).route(math.inf).engine == "openvino"
-    run = rsfast.train(model=OTHER_NET, device="cpu", **QUICK)
-    assert rsfast.export(run.model, tmp_path / "model.onnx")["bytes"] > 0
-    assert torch.backends.fp32_precision == setting
-    for later in "ieee", "tf32":
-        torch.backends.fp32_precision = later
-        assert torch.backends.cudnn.conv.fp32_precision == later

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from rsfast.models.tasks import SingleLabel
+from rsfast.recipes.recipe import FAST
 from rsfast.training.objectives import distillation_loss, supervised_loss
 from rsfast.training.settings import Distillation
 
