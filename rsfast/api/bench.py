@@ -10,6 +10,7 @@ from rsfast.benchmarks.measure import Row
 from rsfast.data.dataset import open_dataset
 from rsfast.runtime.device import autotune_convolutions, choose_runtime
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.process import tuned_for_training
 
 
 def bench(
@@ -24,7 +25,6 @@ def bench(
     names, runtime = model_list(models), choose_runtime(device)
     if data is not None and suite not in ("train", "distill"):
         raise RsfastError("--data goes with `bench train` and `bench distill` only.")
-    autotune_convolutions()  # for every contender alike
     dataset = None if data is None else open_dataset(data)
     suites: dict[str, Callable[[], list[Row]]] = {
         "inference": lambda: inference.run(names, images, runtime, full),
@@ -40,9 +40,7 @@ def bench(
         raise RsfastError(f"Unknown benchmark '{suite}'. Choose from {', '.join(suites)}.")
     if images is not None and images < 1:
         raise RsfastError(f"--images must be 1 or more, not {images}.")
-    return {
-        "suite": suite,
-        "date": str(date.today()),
-        "environment": runtime.describe(),
-        "rows": suites[suite](),
-    }
+    with tuned_for_training():  # for every contender alike
+        autotune_convolutions()
+        rows = suites[suite]()
+    return {"suite": suite, "date": str(date.today()), "environment": runtime.describe(), "rows": rows}

@@ -6,14 +6,14 @@ from typing import Any
 from rsfast.api.arguments import Data
 from rsfast.data.dataset import Dataset, open_dataset
 from rsfast.inference.exporting.checking import check_graph
-from rsfast.inference.exporting.graph import INPUT, build_graph, describe
+from rsfast.inference.exporting.graph import INPUT, build_graph, describe, input_type
 from rsfast.inference.exporting.int8 import to_int8
 from rsfast.inference.predictor import StrPath
 from rsfast.models.classifier import Card
 from rsfast.models.model_file import read_model
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import atomic
+from rsfast.runtime.files import atomic, check_output
 
 
 def export(
@@ -30,6 +30,7 @@ def export(
         raise RsfastError(
             f"--max-loss is a fraction, such as 0.02 for two points of accuracy, not {max_loss:g}."
         )
+    check_output(path, rb"(?s)\A..\x12\x06rsfast")  # the producer's name follows the IR version
     classifier = read_model(Path(model))
     card, precision = classifier.card, "int8" if int8 else "fp32"
     dataset = _images_for(card, data, needed=int8)
@@ -46,7 +47,7 @@ def export(
         "path": path,
         "bytes": size,
         "precision": precision,
-        "input": {"name": INPUT, "shape": card.shape, "dtype": card.dtype, "bands": card.bands},
+        "input": {"name": INPUT, "shape": card.shape, "dtype": input_type(card), "bands": card.bands},
         "classes": card.classes,
         **findings,
     }

@@ -6,11 +6,10 @@ from typing import Any
 from rsfast.api.arguments import Data
 from rsfast.data.dataset import open_dataset
 from rsfast.inference.evaluation import evaluate_unseen
-from rsfast.inference.prediction_table import holds_labels, written_to
+from rsfast.inference.prediction_table import check_table, written_to
 from rsfast.inference.predictor import Paths, Prediction, Predictor, StrPath, gathered
 from rsfast.models.model_file import read_model
 from rsfast.runtime.device import Precision, choose_runtime
-from rsfast.runtime.errors import RsfastError
 
 
 def load_model(model: StrPath, device: str | None = None) -> Predictor:
@@ -29,12 +28,8 @@ def predict(
     device: str | None = None,
 ) -> list[Prediction]:
     """One prediction for each image in `paths` (files, folders or archives). `out` names a CSV file."""
-    if out and Path(out).suffix.lower() != ".csv":
-        raise RsfastError(f"--out takes the name of a .csv file, not {out}.")
-    if out and holds_labels(Path(out)):
-        raise RsfastError(
-            f"{out} is a table of labels, which predictions would replace. Choose another --out."
-        )
+    if out:
+        check_table(Path(out))
     results = load_model(model, device).stream(paths, top, tta=tta, precision=precision)
     return gathered(written_to(Path(out), results) if out else results)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rsfast.experiments.tables import grid
+from rsfast.experiments.tables import RESULT, grid
 from rsfast.models.model_file import MODEL_NAME
 from rsfast.reporting.naming import without_folders
 from rsfast.reporting.page import DETAILED_RUNS, Report, write_report
@@ -15,9 +15,7 @@ from rsfast.runs.folder import SETTINGS, Run, holds_finished_run
 from rsfast.runtime.console import note
 from rsfast.runtime.device import choose_runtime
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import digest, home, read_json
-
-EXPERIMENT_RESULT = "result.json"
+from rsfast.runtime.files import check_output, digest, home, read_json
 
 Subject = Run | str | Path
 
@@ -32,6 +30,7 @@ def report(
     given = [*([runs] if isinstance(runs, Subject) else runs), *more]
     folders = list(dict.fromkeys(map(_folder_of, given)))
     path = _page_path(folders, out)
+    check_output(path, rb" rsfast</title>")
     stopwatch = Stopwatch(choose_runtime(device))
     records: list[RunRecord] = []
     experiments = []
@@ -61,7 +60,7 @@ def _folder_of(subject: Subject) -> Path:
     folder = path if path.is_dir() else path.parent
     if holds_finished_run(folder) and (path.is_dir() or path.name == MODEL_NAME):
         return folder
-    if (folder / EXPERIMENT_RESULT).exists() and (path.is_dir() or path.name == EXPERIMENT_RESULT):
+    if (folder / RESULT).exists() and (path.is_dir() or path.name == RESULT):
         return folder
     if path.is_dir() and (folder / SETTINGS).exists():
         raise RsfastError(f"The run in {subject} has not finished. Run its command again, which resumes it.")
@@ -85,6 +84,6 @@ def _page_path(folders: Sequence[Path], out: str | Path | None) -> Path:
 
 
 def _experiment(folder: Path) -> ExperimentRecord:
-    result = read_json(folder / EXPERIMENT_RESULT)
+    result = read_json(folder / RESULT)
     table = [list(map(without_folders, line)) for line in grid(result)]
     return ExperimentRecord(result["title"], table, result["notes"])

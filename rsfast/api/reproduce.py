@@ -11,7 +11,7 @@ from rsfast.benchmarks.inference import TABLE_IMAGES
 from rsfast.data.dataset import open_dataset
 from rsfast.experiments.experiment import Experiment
 from rsfast.experiments.pipeline import read_pipeline
-from rsfast.experiments.tables import write_tables
+from rsfast.experiments.tables import check_folder, write_tables
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import digest, home
@@ -34,6 +34,8 @@ def reproduce(
         raise RsfastError("--seeds and --images must be 1 or more.")
     chosen = read_pipeline(str(pipeline), model_list(models))
     fields, overrides, out = sort_options(options)
+    if out and not plan:
+        check_folder(out)
     dataset = None if data is None else open_dataset(data)
     experiment = Experiment(
         chosen, fields, overrides, dataset, seeds, [rows] if isinstance(rows, str) else rows, images

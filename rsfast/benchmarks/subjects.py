@@ -13,7 +13,7 @@ from rsfast.models.classifier import Card, Classifier
 from rsfast.models.model_file import names_a_file, read_model
 from rsfast.models.names import TEACHERS
 from rsfast.models.network import build_network
-from rsfast.training.loop import seeded
+from rsfast.runtime.process import seeded
 
 IMAGENET_CLASSES = 1000  # the SLT paper counts parameters with this head
 

@@ -12,7 +12,7 @@ from rsfast.cli.output import JsonFlag
 
 def chips(
     scenes: Annotated[list[Path], typer.Argument(metavar="SCENE..", help="GeoTIFFs, or folders of them.")],
-    labels: Annotated[Path, typer.Option(help="Polygons or points: GeoJSON, GeoPackage or Shapefile.")],
+    labels: Annotated[Path, typer.Option(help="Polygons or points: GeoJSON, GeoPackage, CSV and others.")],
     field: Annotated[str, typer.Option(help="The labels' field that holds the class.")],
     size: Annotated[int, typer.Option(help="A chip's side, in pixels of the first scene.")],
     name: Annotated[str | None, typer.Option(help="What to call the dataset.")] = None,

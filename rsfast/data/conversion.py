@@ -12,7 +12,9 @@ import numpy as np
 import xxhash
 
 from rsfast.data.catalogue import USUAL_TRAIN_RATIO, Entry
-from rsfast.data.dataset import FORMAT_VERSION, MANIFEST, SAMPLES, Dataset, fingerprint
+from rsfast.data.dataset import FORMAT_VERSION, SAMPLES, Dataset, fingerprint, write_manifest
+from rsfast.data.labels import class_names
+from rsfast.data.neighbours import relate_tiles
 from rsfast.data.parallel import try_each
 from rsfast.data.publishing import publishing
 from rsfast.data.sources.listing import PARTS, Listing, Sample, name_problems
@@ -21,10 +23,10 @@ from rsfast.data.stores.shards import ShardWriter
 from rsfast.data.survey import choose_layout
 from rsfast.imagery.fitting import Layout, fit
 from rsfast.imagery.ground import Grid, pixel_metres, typical_metres
-from rsfast.imagery.image import is_nodata
+from rsfast.imagery.image import pixel_hash
+from rsfast.imagery.units import Units
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import write_json
 
 Writer = BetonWriter | ShardWriter
 
@@ -37,7 +39,8 @@ class Converted(NamedTuple):
     payload: bytes | memoryview
     source_hash: int
     stored_hash: int
-    nodata: float | None  # only if the image has such pixels
+    checksum: int  # of the payload
+    has_gaps: bool
     grid: Grid | None
 
 
@@ -47,6 +50,8 @@ class Stored(NamedTuple):
     samples: list[Sample]
     source_hashes: np.ndarray
     stored_hashes: np.ndarray
+    checksums: np.ndarray
+    grids: list[Grid | None]
     nodata: float | None
     pixel_metres: float | None
     skipped: list[str]
@@ -64,15 +69,24 @@ def convert_listing(
     entry: Entry | None = None,
 ) -> Dataset:
     """Write the dataset folder `target`, whole or not at all."""
+    class_names([sample.label for sample in listing.samples])  # a mistake in these is found before the work
     layout = choose_layout(listing.samples, size, bands, entry)
     replaces = target.exists()
     with publishing(target) as folder:
         with closing(WRITERS[format](folder, layout, len(listing.samples))) as writer:
             stored = _store(listing.samples, layout, writer, skip_bad)
-            classes = listing.classes or _classes(stored.samples)
+            classes = listing.classes or class_names([sample.label for sample in stored.samples])
             table = _table(stored, classes)
+            if not entry:  # a published dataset keeps its published kind of split
+                table |= relate_tiles(stored.grids, table["groups"])
             writer.finish(table["labels"])
-        np.savez(folder / SAMPLES, allow_pickle=False, **table, stored_hashes=stored.stored_hashes)
+        np.savez(
+            folder / SAMPLES,
+            allow_pickle=False,
+            **table,
+            stored_hashes=stored.stored_hashes,
+            checksums=stored.checksums,
+        )
 
         meaning = {
             "classes": classes,
@@ -82,20 +96,22 @@ def convert_listing(
             "dtype": layout.dtype,
             "nodata": stored.nodata,
         }
-        content = [json.dumps(meaning).encode(), stored.stored_hashes, *table.values()]
+        declared = {"units": layout.units} if layout.units != Units() else {}
+        content = [json.dumps(meaning | declared).encode(), stored.stored_hashes, *table.values()]
         manifest = {
             "format_version": FORMAT_VERSION,
             "format": format,
             "source": source,
             "default_train_ratio": entry.train_ratio if entry else USUAL_TRAIN_RATIO,
             **meaning,
+            "units": layout.units,
             "pixel_metres": stored.pixel_metres,
             "content_hash": xxhash.xxh3_128_hexdigest(b"".join(map(bytes, content))),
             "files": {path.name: fingerprint(path) for path in sorted(folder.iterdir())},
             "skipped": [*listing.skipped, *stored.skipped],
             "paths": [sample.path for sample in stored.samples],
         }
-        write_json(folder / MANIFEST, manifest)
+        write_manifest(folder, manifest)
     if replaces:
         note(f"Replaced the earlier dataset named {target.name}.")
     if len(classes) == 1:
@@ -108,20 +124,23 @@ def convert_listing(
 def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: bool) -> Stored:
     def convert(index: int) -> Converted:
         image = samples[index].decode()
-        pixels, nodata = fit(image, layout).values, image.nodata
-        source, stored_hash = image.values if image.original is None else image.original, _hash(pixels)
+        pixels, _, has_gaps = fit(image, layout, trusted=image.values.dtype == layout.dtype)
+        source, stored_hash = image.values if image.original is None else image.original, pixel_hash(pixels)
+        payload = writer.encode(pixels, image.jpeg if pixels is image.values else None)
         return Converted(
-            writer.encode(pixels, image.jpeg if pixels is image.values else None),
-            stored_hash if source is pixels else _hash(source),
+            payload,
+            stored_hash if source is pixels else pixel_hash(source),
             stored_hash,
-            nodata if nodata is not None and is_nodata(pixels, nodata).any() else None,
+            writer.checksum(payload, stored_hash),
+            has_gaps,
             image.grid,
         )
 
-    hashes = np.zeros((2, len(samples)), np.uint64)
+    hashes = np.zeros((3, len(samples)), np.uint64)
     usable = np.ones(len(samples), bool)
     problems: dict[str, RsfastError] = {}
-    nodata_examples: dict[float, str] = {}
+    grids: list[Grid | None] = [None] * len(samples)
+    has_gaps = False
     sizes: list[float | None] = []
     measure_every = math.ceil(len(samples) / MEASURED_IMAGES)
     order = writer.order(len(samples)).tolist()
@@ -132,9 +151,8 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
                 usable[index], problems[samples[index].path] = False, result
                 continue
             writer.add(index, result.payload)
-            hashes[:, index] = result.source_hash, result.stored_hash
-            if result.nodata is not None:
-                nodata_examples.setdefault(result.nodata, samples[index].path)
+            hashes[:, index] = result.source_hash, result.stored_hash, result.checksum
+            grids[index], has_gaps = result.grid, has_gaps or result.has_gaps
             if index % measure_every == 0:
                 sizes.append(_stored_metres(result.grid, layout))
 
@@ -143,10 +161,12 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
         if not skip_bad or not usable.any():
             raise RsfastError(f"{report}\nMend or remove them, or go on without them with --skip-bad.")
         note(f"{report}\nThey were left out.")
-    source_hashes, stored_hashes = hashes[:, usable]
-    kept = list(compress(samples, usable))
-    nodata = _only_nodata(nodata_examples)
-    return Stored(kept, source_hashes, stored_hashes, nodata, typical_metres(sizes), sorted(problems))
+    source_hashes, stored_hashes, checksums = hashes[:, usable]
+    kept, grids = list(compress(samples, usable)), list(compress(grids, usable))
+    nodata = layout.gap if has_gaps and not math.isnan(layout.gap or 0) else None
+    return Stored(
+        kept, source_hashes, stored_hashes, checksums, grids, nodata, typical_metres(sizes), sorted(problems)
+    )
 
 
 def _stored_metres(grid: Grid | None, layout: Layout) -> float | None:
@@ -157,36 +177,15 @@ def _stored_metres(grid: Grid | None, layout: Layout) -> float | None:
 
 def _table(stored: Stored, classes: Sequence[str]) -> dict[str, np.ndarray]:
     _, _, labels, parts, groups = zip(*stored.samples, strict=True)
+    sites = [" ".join(group.casefold().split()) for group in groups]
     return {
         "labels": _numbered(labels, classes),
         "hashes": stored.source_hashes,
         "parts": _numbered(parts, PARTS),
-        "groups": _numbered(groups, sorted(set(groups) - {""})),
+        "groups": _numbered(sites, sorted(set(sites) - {""})),
     }
-
-
-def _hash(pixels: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(pixels).data, seed=pixels.shape[1])
-
-
-def _classes(samples: Sequence[Sample]) -> tuple[str, ...]:
-    classes = tuple(sorted({sample.label for sample in samples}))
-    spellings: dict[str, str] = {}
-    for name in classes:
-        if (other := spellings.setdefault(name.strip().casefold(), name)) != name:
-            raise RsfastError(
-                f"The classes '{other}' and '{name}' look like one. Spell them alike, or apart."
-            )
-    return classes
 
 
 def _numbered(values: Sequence[str], names: Sequence[str]) -> np.ndarray:
     numbers = {name: number for number, name in enumerate(names)}
     return np.array([numbers.get(value, -1) for value in values], np.int64)
-
-
-def _only_nodata(examples: dict[float, str]) -> float | None:
-    if len(examples) > 1:
-        found = ", ".join(f"{value:g} in {path}" for value, path in examples.items())
-        raise RsfastError(f"The images use different nodata values ({found}). Save them all with one.")
-    return next(iter(examples), None)

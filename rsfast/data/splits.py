@@ -12,6 +12,8 @@ from rsfast.data.split_lists import read_split_lists
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
+NOTICEABLE_SHARE = 0.05
+
 
 @dataclass(frozen=True)
 class Split:
@@ -38,12 +40,21 @@ def make_split(
         train, validation, test = _given_split(data, data.parts)
     else:
         train, test = divide(data, np.arange(len(data)), train_ratio or data.default_train_ratio, seed)
+        train, test = _apart(data, train, test, data.neighbours[:2])
         validation = train[:0]
+        share = train_ratio or data.default_train_ratio
+        if abs((found := len(train) / len(data)) - share) > NOTICEABLE_SHARE and len(
+            data
+        ) * NOTICEABLE_SHARE > len(data.classes):
+            note(
+                f"{found:.0%} of the images are for training, not {share:.0%}: groups stay whole, and apart."
+            )
 
     if not validation_share:
         validation = train[:0]
     elif not len(validation):
         train, validation = divide(data, train, 1 - validation_share, seed)
+        train, validation = _apart(data, train, validation, _overlapping(data))
     return Split(train, validation, test)
 
 
@@ -82,11 +93,12 @@ def divide(data: Dataset, indices: np.ndarray, share: float, seed: int) -> tuple
     return np.sort(indices[chosen]), np.sort(indices[~chosen])
 
 
-def families(data: Dataset) -> np.ndarray:
+def families(data: Dataset, with_blocks: bool = True) -> np.ndarray:
     """For each image, the lowest index that a chain of identical images and shared groups links it to."""
     family = np.arange(len(data))
-    groups = np.where(data.groups < 0, -1 - family, data.groups)
-    links = [np.unique(keys, return_inverse=True)[1] for keys in (data.hashes, data.stored_hashes, groups)]
+    kinds = (data.groups, data.blocks)[: 1 + with_blocks]
+    groups = [np.where(each < 0, -1 - family, each) for each in kinds]
+    links = [np.unique(keys, return_inverse=True)[1] for keys in (data.hashes, data.stored_hashes, *groups)]
     while True:
         before = family
         for link in links:
@@ -95,6 +107,34 @@ def families(data: Dataset) -> np.ndarray:
             family = lowest[link]
         if np.array_equal(family, before):
             return family
+
+
+def _apart(
+    data: Dataset, first: np.ndarray, second: np.ndarray, pairs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Without any of `pairs` across the sides. The larger gives way first, and `first` keeps every class."""
+    sides, larger = [first, second], int(len(second) >= len(first))
+    for own in larger, 1 - larger:
+        going, labels = _beside(sides[own], sides[1 - own], pairs), data.labels[sides[own]]
+        sides[own] = sides[own][~(going & np.isin(labels, labels[~going]))]
+    trained, held_out = sides[0], sides[1][~_beside(sides[1], sides[0], pairs)]
+    if not len(held_out):
+        raise RsfastError(
+            f"Every held-out image of {data.name} would overlap or touch a training image. "
+            "Add images from other places, or try another --split-seed."
+        )
+    if dropped := len(first) + len(second) - len(trained) - len(held_out):
+        note(f"Left out {dropped:,} image(s) to keep a gap between training and held-out ground.")
+    return trained, held_out
+
+
+def _overlapping(data: Dataset) -> np.ndarray:
+    return data.neighbours[:2, data.neighbours[2] > 0]
+
+
+def _beside(indices: np.ndarray, others: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Which of `indices` are paired with one of `others`."""
+    return np.isin(indices, pairs[::-1][np.isin(pairs, others)])
 
 
 def _choose_families(
@@ -156,15 +196,16 @@ def _given_split(data: Dataset, parts: np.ndarray) -> tuple[np.ndarray, np.ndarr
         validation, test = test, validation
 
     # The test set stays as published, so that scores compare. Its relatives leave the other sides.
-    family = families(data)
+    family = families(data, with_blocks=False)
     given = len(train) + len(validation)
     validation = validation[~np.isin(family[validation], family[test])]
     train = train[~np.isin(family[train], family[np.concatenate([validation, test])])]
+    train, validation = (each[~_beside(each, test, _overlapping(data))] for each in (train, validation))
     if not len(train) or not len(test):
         raise RsfastError(
             f"The given split of {data.name} has no test images, or no training images that differ from them "
             "in content and group. Mend it, or draw another with --train-ratio."
         )
     if dropped := given - len(train) - len(validation):
-        note(f"Left out {dropped} image(s) that are identical to a held-out image, or in its group.")
+        note(f"Left out {dropped} image(s) that repeat or overlap a held-out image, or are in its group.")
     return train, validation, test

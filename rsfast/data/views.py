@@ -1,6 +1,7 @@
 """Datasets seen another way, without a copy: several as one, or one in a model's bands and values."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ class CombinedDataset(Dataset):
 
     def __init__(self, datasets: Sequence[Dataset], first_classes: Sequence[str]) -> None:
         vars(self).update(vars(datasets[-1]))
-        self.format = "combined"
+        self.format, self._checksums = "combined", None
         self.classes = tuple(
             dict.fromkeys([*first_classes, *(name for each in datasets for name in each.classes)])
         )
@@ -40,6 +41,7 @@ class CombinedDataset(Dataset):
         self.stored_hashes = np.array([data.stored_hashes[index] for data, index in places], np.uint64)
         self.nodata = next((each.nodata for each in datasets if each.nodata is not None), None)
         self.parts = np.full(len(places), -1)
+        self.blocks, self.neighbours = np.full(len(places), -1), np.empty((3, 0), np.int64)
         self.pixel_metres = typical_metres([data.pixel_metres for data, _ in places])
         self.paths = tuple(f"{data.name}:{data.paths[index]}" for data, index in places)
         self.content_hash = xxhash.xxh3_128_hexdigest(
@@ -47,6 +49,10 @@ class CombinedDataset(Dataset):
         )
         self.store = _Store(lambda index: places[index][0].store.read(places[index][1]))  # type: ignore[assignment]
         self._arguments = datasets, first_classes
+
+    def verify(self) -> None:
+        for each in self._arguments[0]:
+            each.verify()
 
     def __reduce__(self) -> tuple[type[Dataset], tuple[Any, ...]]:
         return CombinedDataset, self._arguments
@@ -58,20 +64,31 @@ def fitted_dataset(data: Dataset, layout: Layout) -> Dataset:
     bands = tuple(spelled.get(band_key(band), "") for band in layout.bands)
     numbered_alike = data.source_bands == layout.source_bands or not any(map(str.isdigit, bands))
     has_other_gaps = layout.gap is not None and data.nodata not in (None, layout.gap)
-    differs = (bands, layout.dtype) != (data.bands, data.dtype) or has_other_gaps
+    has_other_units = None not in (layout.units, data.units) and layout.units != data.units
+    differs = (bands, layout.dtype) != (data.bands, data.dtype) or has_other_gaps or has_other_units
     if not (differs and all(bands) and numbered_alike):
         return data
-    layout = Layout(data.layout.size, bands, layout.dtype, data.bands, layout.gap)
+    layout = replace(layout, size=data.layout.size, bands=bands, source_bands=data.bands)
 
     def read(index: int) -> np.ndarray:
         values = data.store.read(index)
         try:
-            return fit(Image(values, data.bands, True, valid(values, data.nodata)), layout).values
+            return fit(
+                Image(values, data.bands, True, valid(values, data.nodata), units=data.units), layout
+            ).values
         except RsfastError as error:
             raise RsfastError(f"'{data.name}' does not suit the model: {error}") from error
 
     view = Dataset.__new__(Dataset)
-    vars(view).update(vars(data), format="fitted", store=_Store(read), layout=layout)
+    vars(view).update(
+        vars(data),
+        format="fitted",
+        units=layout.units,
+        verify=data.verify,
+        _checksums=None,
+        store=_Store(read),
+        layout=layout,
+    )
     view.bands, view.dtype, view.shape = layout.bands, layout.dtype, layout.shape
     return view
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rsfast.runtime.files import as_text_cell, atomic, write_json
+from rsfast.runtime.files import as_text_cell, atomic, check_output, write_json
 
+RESULT = "result.json"
 CSV_COLUMNS = "row", "column", "unit", "mean", "deviation", "seeds", "paper"
 _LATEX = {
     "\\": r"\textbackslash{}",
@@ -44,7 +45,15 @@ def markdown_table(lines: Sequence[Sequence[str]]) -> str:
     return "\n".join([header, "|" + "---|" * len(lines[0]), *body])
 
 
+def check_folder(folder: Path) -> None:
+    """Tables may be replaced only beside the result of an earlier experiment."""
+    check_output(folder / RESULT, rb'"comparable": ')
+    for name in () if (folder / RESULT).exists() else ("table.md", "table.tex", "table.csv"):
+        check_output(folder / name, rb"(?!)")
+
+
 def write_tables(folder: Path, result: dict[str, Any]) -> None:
+    write_json(folder / RESULT, result)  # first, since it shows whose the other files are
     lines, notes = grid(result), " ".join(result["notes"])
     markdown = f"# {_markdown_text(result['title'])}\n\n{markdown_table(lines)}\n\n{_markdown_text(notes)}\n"
     for name, text in ("table.md", markdown), ("table.tex", _latex(lines, f"{result['title']}. {notes}")):
@@ -56,7 +65,6 @@ def write_tables(folder: Path, result: dict[str, Any]) -> None:
         for each in result["rows"]:
             cells = [*map((each | {"unit": each["unit"].replace("%", "fraction")}).get, CSV_COLUMNS), notes]
             writer.writerow([as_text_cell(cell) if isinstance(cell, str) else cell for cell in cells])
-    write_json(folder / "result.json", result)
 
 
 def _markdown_text(text: str) -> str:

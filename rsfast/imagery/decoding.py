@@ -22,6 +22,7 @@ except ImportError:
     simplejpeg = None
 
 SIDECAR_SUFFIXES = ".aux.xml", ".msk"
+WORLD_FILE_SUFFIXES = ".wld", ".jgw", ".pgw", ".tfw", ".j2w", ".jpgw", ".jpegw", ".pngw", ".tifw", ".tiffw"
 
 PICTURE_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF")
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
@@ -50,7 +51,14 @@ def decode(content: bytes, sidecars: Sidecars = ()) -> Image:
         return _decode_raster(content, "JP2OpenJPEG", sidecars)
     if content.startswith(PNG_SIGNATURE) and content[PNG_BIT_DEPTH] == b"\x10":
         return _decode_raster(content, "PNG", sidecars)  # Pillow would cut colour to 8 bits
-    return _decode_picture(content)
+    picture = _decode_picture(content)
+    if sidecars and (driver := {JPEG_SIGNATURE: "JPEG", PNG_SIGNATURE[:3]: "PNG"}.get(content[:3])):
+        placed = _decode_raster(content, driver, sidecars)  # for what only those files say
+        if placed.values.shape[:2] == picture.values.shape[:2]:
+            shown = None if placed.mask is None else placed.mask.any(axis=2, keepdims=True)
+            mask = None if shown is None else np.broadcast_to(shown, picture.values.shape)
+            return picture._replace(grid=placed.grid, mask=mask)
+    return picture
 
 
 def _upright(image: Image, orientation: int | None) -> Image:

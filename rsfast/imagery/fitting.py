@@ -1,13 +1,15 @@
 """Bringing an image to the size, bands and value type of a dataset or a model."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
 
 from rsfast.imagery.bands import ALPHA, match_bands
-from rsfast.imagery.image import Image, lowest_value, valid
+from rsfast.imagery.image import OPAQUE, Image, fills, lowest_value, thinned, valid
+from rsfast.imagery.units import OUTLIERS, Scaling, Units, check_offset, check_units, conversion
 from rsfast.runtime.errors import RsfastError
 
 
@@ -18,6 +20,10 @@ class Layout:
     dtype: str
     source_bands: tuple[str, ...]  # what a file that does not name its bands holds, in order
     gap: float | None = None  # what replaces a missing value; None keeps the file's own mark
+    scaling: Scaling | None = None  # the range that its values are known to have
+    # None for what was stored before units were recorded. Images then keep their fills, and what lies
+    # under transparency, and no declared scale or offset is applied.
+    units: Units | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -38,64 +44,109 @@ class Layout:
             return list(range(len(bands)))
         return match_bands(bands, named, self.bands, self.source_bands, self.dtype == "uint8")
 
-    def band_taken_from_alpha(self, bands: tuple[str, ...], named: bool) -> str | None:
-        """The measurement, such as near infrared, whose place in the file holds transparency."""
-        sources = zip(self.bands, self.band_positions(bands, named), strict=True)
-        return next((band for band, at in sources if bands[at] == ALPHA and band != ALPHA), None)
-
 
 class Fitted(NamedTuple):
     values: np.ndarray  # HWC; the image's own array if nothing had to change
     has_data: np.ndarray  # HW, at the image's own size
+    has_gaps: bool  # whether any value was missing, and so was marked
 
 
-def fit(image: Image, layout: Layout) -> Fitted:
-    """`image` in the bands, value type and size of `layout`, or an error that says why it cannot be.
+def fit(image: Image, layout: Layout, trusted: bool = False) -> Fitted:
+    """`image` in the bands, units, value type and size of `layout`, or an error that says why it cannot be.
 
     A pixel has data if any of the layout's bands has a measurement there, and it is not transparent.
+    The values of a `trusted` image are not checked, as for a window of a scene that was checked as a whole.
     """
-    held = image.held or range(len(image.bands))
-    chosen = [held.index(position) for position in layout.band_positions(image.bands, image.named)]
+    positions, held = layout.band_positions(image.bands, image.named), image.held or range(len(image.bands))
+    chosen = [held.index(position) for position in positions]
     values, mask = image.values, image.mask
     if chosen != list(range(len(held))):
         values, mask = values[..., chosen], None if mask is None else mask[..., chosen]
-    if mask is None or mask.all():
-        values, mark, has_data = _cast(values, layout.dtype), None, np.ones(values.shape[:2], bool)
-    else:
-        has_data = mask.any(axis=2)
-        # In 8-bit data, one band alone reaches 0 or 255 in any shadow or cloud.
-        values, mark = _marked(
-            values, has_data[..., None] if values.dtype == np.uint8 else mask, image, layout
+    opaque = _opaque(image, layout, positions)
+    if layout.units is not None:
+        filled = fills(values, image.nodata is not None)
+        for known in None if filled is None else ~filled, None if opaque is None else opaque[..., None]:
+            if known is not None:
+                mask = np.broadcast_to(known, values.shape) if mask is None else mask & known
+    if mask is not None and mask.all():
+        mask = None
+    has_data = (
+        np.ones(values.shape[:2], bool) if mask is None else reduce(np.logical_or, mask.transpose(2, 0, 1))
+    )
+    if (
+        mask is not None and values.dtype == np.uint8
+    ):  # one band alone reaches 0 or 255 in any shadow or cloud
+        mask = np.broadcast_to(has_data[..., None], values.shape)
+
+    values, mark = (
+        _in_units(values, mask, (image.units or Units()).of_bands(positions), layout, trusted),
+        None,
+    )
+    if mask is not None:
+        mark = next(
+            each for each in (layout.gap, image.nodata, lowest_value(layout.dtype)) if each is not None
         )
-    if ALPHA in image.bands and (alpha := held.index(image.bands.index(ALPHA))) not in chosen:
-        has_data &= image.values[..., alpha] != 0
+        values = np.where(mask, values, _cast(np.array(mark), layout.dtype))
     if values.shape[:2] != layout.size:
         values = resize(values, layout.size, mark)
-    return Fitted(np.ascontiguousarray(values), has_data)
+    return Fitted(
+        np.ascontiguousarray(values), has_data if opaque is None else has_data & opaque, mask is not None
+    )
 
 
-def _marked(values: np.ndarray, mask: np.ndarray, image: Image, layout: Layout) -> tuple[np.ndarray, float]:
-    """The values in the layout's type, and the mark that now stands for each missing one."""
-    if (mark := layout.gap) is not None:
-        values = _cast(np.where(mask, values, 0), layout.dtype)
-    else:
-        mark = lowest_value(values.dtype) if image.nodata is None else image.nodata
-    with np.errstate(over="ignore"):  # float64's usual nodata value is infinite in float32
-        return _cast(np.where(mask, values, np.array(mark).astype(values.dtype)), layout.dtype), mark
+def _opaque(image: Image, layout: Layout, positions: list[int]) -> np.ndarray | None:
+    """Where the image is not transparent, unless the layout reads its last band as a measurement."""
+    if ALPHA not in image.bands:
+        return None
+    at = image.bands.index(ALPHA)
+    alpha = image.values[..., image.held.index(at) if image.held else at]
+    if at not in positions:
+        return alpha != 0
+    # GDAL marks near infrared as alpha unasked, but no measurement is only ever clear or opaque.
+    band = layout.bands[positions.index(at)]
+    if band != ALPHA and layout.units is not None and alpha.any() and np.isin(alpha, (0, *OPAQUE)).all():
+        raise RsfastError(f"has transparency where band {band} is expected. Give a file that has that band.")
+    return None
+
+
+def _in_units(
+    values: np.ndarray, mask: np.ndarray | None, found: Units, layout: Layout, trusted: bool
+) -> np.ndarray:
+    wanted, scaling = found if layout.units is None else layout.units, layout.scaling
+    is_as_wanted = found == wanted and values.dtype == layout.dtype
+    if scaling is None or (is_as_wanted and (trusted or values.dtype == np.uint8)):
+        return _cast(values, layout.dtype)
+    known = np.s_[:] if mask is None else thinned(mask)
+    if change := conversion(thinned(values)[known], found, wanted, scaling):
+        gain, shift = (np.asarray(each, np.float32) for each in change)
+        with np.errstate(over="ignore"):  # a masked value may be as large as its type allows
+            values = values * gain + shift
+    if not trusted:
+        sample = thinned(values)[known]
+        check_units(sample, scaling)
+        if not found.scale and not change:
+            check_offset(sample, wanted)
+        if (
+            sample.size
+            and np.mean(np.abs(_cast(sample, layout.dtype) - sample.astype(float)) > 1) > OUTLIERS
+            and not change
+        ):
+            raise RsfastError(
+                f"has values that {layout.dtype} cannot hold. Give it in the units of the others."
+            )
+    return _cast(values, layout.dtype)
 
 
 def _cast(values: np.ndarray, dtype: str) -> np.ndarray:
-    if values.dtype == dtype:
-        return values
-    # Counts are the same counts in any wide type. Every other change of type is a change of units.
-    if dtype in ("uint16", "int16") and values.dtype != np.uint8:
-        with np.errstate(invalid="ignore"):
-            cast = values.astype(dtype)
-        if np.array_equal(cast, values):
-            return cast
-    raise RsfastError(
-        f"expected {dtype} values, found {values.dtype} from {np.fmin.reduce(values, None):g} to "
-        f"{np.fmax.reduce(values, None):g}. Save it as {dtype}, in the same units as the dataset."
+    """To the nearest value that the type has."""
+    if values.dtype == dtype or np.dtype(dtype).kind == "f":
+        with np.errstate(over="ignore"):  # float64's usual nodata value is infinite in float32
+            return values.astype(dtype, copy=False)
+    limits = np.iinfo(dtype)
+    return (
+        np.rint(np.nan_to_num(values.astype(np.float32), nan=limits.min))
+        .clip(limits.min, limits.max)
+        .astype(dtype)
     )
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 GEOCENTRIC = "EPSG:4978"  # metres from the Earth's centre, so free of any projection's distortion
 NEGLIGIBLE_DISTORTION = 0.01
+SAME_PIXEL_SIZE = 0.02  # closer than this, resampling would blur more than it corrects
 # From a pixel's middle to those of its left, right, upper and lower sides.
 TO_SIDES = np.array([[-0.5, 0.5, 0, 0], [0, 0, -0.5, 0.5]])[..., None]
 
@@ -44,6 +45,13 @@ def pixel_metres(scene: "DatasetReader | Grid") -> float | None:
     # Sentinel-2's pixels stay at 10 m, not 10.004; Web Mercator's shrink with latitude.
     nominal = math.sqrt(abs(scene.transform.determinant)) * scene.crs.linear_units_factor[1]
     return measured if measured and abs(measured / nominal - 1) > NEGLIGIBLE_DISTORTION else nominal
+
+
+def side_on_the_same_ground(side: int, metres: float | None, other_metres: float | None) -> int:
+    """How many pixels of `other_metres` span what `side` pixels of `metres` do."""
+    if metres is None or other_metres is None or abs(metres / other_metres - 1) < SAME_PIXEL_SIZE:
+        return side
+    return max(1, round(side * metres / other_metres))
 
 
 def typical_metres(sizes: Sequence[float | None]) -> float | None:

@@ -13,15 +13,15 @@ from rasterio import Affine, DatasetReader
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.windows import Window
 
-from rsfast.imagery.bands import ALPHA, RGB, unnamed_bands
+from rsfast.imagery.bands import ALPHA, RGB, is_known_band, unnamed_bands
 from rsfast.imagery.ground import Grid
-from rsfast.imagery.image import Image, Units, storable, valid
+from rsfast.imagery.image import OPAQUE, Image, storable, valid
+from rsfast.imagery.units import Units
 from rsfast.runtime.errors import RsfastError
 
 PLACEHOLDER_NAME = re.compile(r"((band|layer)[ _]?)?\d*", re.IGNORECASE)  # what GIS tools call unnamed bands
 PROBES_PER_SIDE, ALPHA_PROBE_SIDE = 6, 16
 MOST_PIXELS_UNPROBED = 1 << 20  # so few are read faster at once
-OPAQUE = (255, 32767, 65535)  # by depth; gdalwarp gives floats 255
 
 
 class Raster:
@@ -60,7 +60,7 @@ class Raster:
         if self._has_mask_band and not (shown := dataset.read_masks(1, window=window) != 0).all():
             shown = np.broadcast_to(shown[..., None], image.values.shape)
             image = image._replace(mask=shown if image.mask is None else shown & image.mask)
-        return image._replace(grid=grid if grid.crs else None)
+        return image._replace(grid=None if self.grid.transform.is_identity else grid)
 
     def _read_bands(self, window: Window | None, grid: Grid, held: tuple[int, ...]) -> Image:
         dataset, positions = self.dataset, held or range(self.dataset.count)
@@ -70,8 +70,7 @@ class Raster:
         if values.dtype.kind == "f" or any(mark is not None for mark in marks):
             mask = np.stack(list(map(valid, planes, marks))).transpose(1, 2, 0)
         units = Units(dataset.scales, dataset.offsets)
-        declared = units if set(units.scale) != {1} or set(units.offset) != {0} else None
-        return Image(storable(values), self.bands, self.named, mask, dataset.nodata, declared, held=held)
+        return Image(storable(values), self.bands, self.named, mask, dataset.nodata, units, held=held)
 
 
 @contextmanager
@@ -97,16 +96,23 @@ def probes(grid: Grid, side: int) -> list[Window]:
 
 def _band_names(dataset: DatasetReader, colours: list[str]) -> tuple[tuple[str, ...], bool]:
     """The names, and whether they are the file's own."""
-    names = tuple(
-        name.lower() if name.lower() in (*RGB, ALPHA) else name for name in dataset.descriptions if name
-    )
-    is_named = len(set(names)) == len(names) and not all(map(PLACEHOLDER_NAME.fullmatch, names))
-    if is_named and len(names) == dataset.count:
-        return names, True
+    names = [
+        name.lower() if name.lower() in (*RGB, ALPHA) else name
+        for name in (each or "" for each in dataset.descriptions)
+    ]
+    given = [name for name in names if name]
+    are_names = len(set(given)) == len(given) and not all(map(PLACEHOLDER_NAME.fullmatch, given))
+    if are_names and all(names):
+        return tuple(names), True
     has_alpha = colours[-1] == ALPHA and (dataset.driver == "PNG" or _looks_like_alpha(dataset))
-    if is_named and has_alpha and all(dataset.descriptions[:-1]):  # as gdalwarp -dstalpha leaves it
-        return (*names, ALPHA), True
-    bands = unnamed_bands(dataset.count - has_alpha)
+    count = dataset.count - has_alpha
+    # Where only some bands are described, a remark on the first one is no name.
+    if are_names and (all(names[:count]) or all(map(is_known_band, given))):
+        return (
+            *(name or str(number) for number, name in enumerate(names[:count], 1)),
+            *[ALPHA] * has_alpha,
+        ), True
+    bands = unnamed_bands(count)
     if set(RGB) <= set(colours):
         bands = tuple(colour if colour in RGB else band for colour, band in zip(colours, bands, strict=False))
     return bands + (ALPHA,) * has_alpha, False

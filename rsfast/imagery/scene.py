@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from rasterio.windows import Window
 from rsfast.imagery.fitting import Fitted, Layout, fit
 from rsfast.imagery.image import Image
 from rsfast.imagery.raster import Raster, gdal_errors_explained
+from rsfast.imagery.virtual import on_one_grid
 from rsfast.runtime.errors import RsfastError
 
 CACHE_BYTES = 256 << 20  # GDAL's own limit is a twentieth of the machine's memory
@@ -28,31 +29,43 @@ class Scene:
             raise RsfastError(f"There is no file at {path}. Give a scene, such as a GeoTIFF.")
         self.path, self._lock = path, threading.Lock()
         with self._naming_errors():
-            self._dataset = dataset = rasterio.open(path)
+            self._dataset = dataset = on_one_grid(rasterio.open(path))
             self._raster = Raster(dataset)
             self.value_bytes = np.dtype(dataset.dtypes[0]).itemsize
             self._refuse_unfit_file()
         self.grid, self.bands, self.named = self._raster.grid, self._raster.bands, self._raster.named
         self.tile_height = dataset.block_shapes[0][0]
 
-    def read(self, window: Window, positions: Sequence[int] = ()) -> Image:
+    def read(self, window: Window) -> Image:
         with self._naming_errors(), self._lock:
-            return self._raster.read(window, positions)
+            return self._raster.read(window)
 
     def fitted(self, window: Window, layout: Layout) -> Fitted:
         """The window at its own size, in the layout's bands and values."""
         with self._naming_errors():
             with self._lock:
                 image = self._raster.read(window, layout.band_positions(self.bands, self.named))
-            return fit(image, replace(layout, size=(window.height, window.width)))
+            return fit(image, replace(layout, size=(window.height, window.width)), trusted=True)
+
+    def checked_sample(self, windows: Iterable[Window], layout: Layout) -> np.ndarray:
+        """The pixels there that have data, fitted as one image, and so judged as a tile of `predict` is."""
+        with self._naming_errors():
+            positions = layout.band_positions(self.bands, self.named)
+            parts = [self._raster.read(window, positions) for window in windows]
+            masks = [np.ones(each.values.shape, bool) if each.mask is None else each.mask for each in parts]
+            joined = parts[0]._replace(
+                values=np.vstack([each.values for each in parts]), mask=np.vstack(masks)
+            )
+            values, has_data, _ = fit(joined, replace(layout, size=joined.values.shape[:2]))
+        return values[has_data]
 
     def close(self) -> None:
         self._dataset.close()
 
     def _refuse_unfit_file(self) -> None:
         dataset = self._dataset
-        if dataset.transform.is_identity and (dataset.gcps[0] or dataset.rpcs):
-            raise RsfastError("is placed by control points or RPCs, not on a grid. Rectify it with gdalwarp.")
+        if dataset.transform.is_identity and dataset.rpcs:
+            raise RsfastError("is placed by RPCs, which need heights. Rectify it with gdalwarp.")
         if dataset.transform.is_degenerate:
             raise RsfastError("has a transform that gives its pixels no area. Correct it with gdal_edit.")
         if math.prod(dataset.block_shapes[0]) * dataset.count * self.value_bytes > MOST_TILE_BYTES:

@@ -4,23 +4,26 @@ import csv
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from rsfast.data.sources.tables import is_label_table
 from rsfast.inference.predictor import Prediction
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import as_text_cell
+from rsfast.runtime.files import as_text_cell, check_output
 
 
-def holds_labels(path: Path) -> bool:
-    """Whether it is a table that `convert` reads, and not one of earlier predictions."""
-    if not is_label_table(path):
-        return False
-    with path.open("rb") as file:
-        return not file.readline().startswith(b"path,label,confidence")
+def check_table(path: Path) -> None:
+    """Only a table of earlier predictions may be replaced, and not once it has a column of the user's."""
+    if path.suffix.lower() != ".csv":
+        raise RsfastError(f"--out takes the name of a .csv file, not {path}.")
+    for each in path, _partial(path):
+        check_output(each, rb"\Apath(,label(_\d+)?,confidence(_\d+)?)+\r?\n")
+
+
+def _partial(path: Path) -> Path:
+    return path.with_suffix(f".partial{path.suffix}")
 
 
 def written_to(path: Path, results: Iterable[Prediction | RsfastError]) -> Iterator[Prediction | RsfastError]:
     """Pass `results` on, writing each at once to NAME.partial.csv, which becomes `path` at the end."""
-    partial, rows = path.with_suffix(f".partial{path.suffix}"), 0
+    partial, rows = _partial(path), 0
     path.parent.mkdir(parents=True, exist_ok=True)
     with partial.open("w", buffering=1, newline="", encoding="utf-8", errors="backslashreplace") as file:
         writer = csv.writer(file)

@@ -11,7 +11,6 @@ import torch
 
 from rsfast.data.images import find_images, read_images
 from rsfast.data.sources.files import ImageFile
-from rsfast.imagery.units import check_scaling
 from rsfast.inference.engine import TTA_VIEWS, Engine
 from rsfast.inference.precision import trial_sample
 from rsfast.models.classifier import Classifier
@@ -101,17 +100,8 @@ class Predictor:
                 yield _Batch(paths, self.engine.batch_of(np.stack(images), views))
 
     def _read(self, files: list[ImageFile]) -> Iterator[tuple[str, np.ndarray] | RsfastError]:
-        card = self.module.card
-        images = read_images(files, card.layout)
-        for file, image in zip(files, images, strict=True):
-            try:
-                if isinstance(image, RsfastError):
-                    raise image
-                check_scaling(card.scaling, image, file.name)
-            except RsfastError as error:
-                yield error
-            else:
-                yield file.name, image
+        for file, image in zip(files, read_images(files, self.module.card.layout), strict=True):
+            yield image if isinstance(image, RsfastError) else (file.name, image)
 
     def _predictions(self, paths: Sequence[str], logits: torch.Tensor, top: int) -> Iterator[Prediction]:
         likeliest = self.module.card.task.answers(logits, top)

@@ -1,9 +1,11 @@
 """Where architectures and their pretrained weights come from: timm, and two of our own."""
 
 import difflib
+from functools import cache
 from typing import Any
 
 import timm
+import torch
 from timm.models import PretrainedCfg
 from torch import nn
 
@@ -82,3 +84,13 @@ def logit_layers(body: Any, classes: int) -> list[nn.Linear | nn.Conv2d]:
     return [
         each for each in layers if isinstance(each, nn.Linear | nn.Conv2d) and len(each.weight) == classes
     ]
+
+
+@cache
+def has_batch_norm(name: str) -> bool:
+    if name in _OWN:
+        return True
+    with torch.device("meta"):  # which allocates and draws nothing
+        return any(
+            isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in timm.create_model(name).modules()
+        )

@@ -12,7 +12,7 @@ from rsfast.data.dataset import Dataset
 from rsfast.imagery.bands import band_key
 from rsfast.imagery.fitting import Layout
 from rsfast.imagery.image import lowest_value
-from rsfast.imagery.units import Scaling, check_scaling
+from rsfast.imagery.units import Scaling, Units, check_units
 from rsfast.models.network import Network
 from rsfast.models.tasks import SingleLabel, Task
 from rsfast.runtime.console import note
@@ -40,6 +40,7 @@ class Card:
     pixel_metres: float | None = None  # the side of a pixel on the ground, where the training data gave it
     nodata: float | None = None  # what marked the gaps in its dataset, if that had any
     fills_gaps: bool = True
+    units: Units | None = None  # as its dataset recorded them
     # The seen images' hashes as stored, where resizing or a choice of bands made those differ.
     seen_as_stored: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
@@ -61,6 +62,8 @@ class Card:
             self.dtype,
             self.source_bands or self.bands,
             gap if self.fills_gaps else None,
+            self.scaling,
+            self.units,
         )
 
     def having_seen(self, *others: "Card") -> "Card":
@@ -100,13 +103,21 @@ class Card:
                 f"The model takes {self.dtype} bands {', '.join(self.bands)}, but '{data.name}' has "
                 f"{data.dtype} bands {', '.join(data.bands)}. Convert matching images, choosing with --bands."
             )
+        if None not in (self.units, data.units) and self.units != data.units:
+            raise RsfastError(
+                f"The model's images declared {self.units}, and those of '{data.name}' {data.units}. "
+                "Convert them together with images like the model's, or train a new model."
+            )
         if data.shape[:2] != self.size:
             raise RsfastError(
                 f"The model takes {self.size[0]}x{self.size[1]} px, but '{data.name}' is stored at "
                 f"{data.shape[0]}x{data.shape[1]}. Convert it again with --size."
             )
         sample = np.stack([data[index][0] for index in range(0, len(data), max(1, len(data) // 16))])
-        check_scaling(self.scaling, sample, data.name)
+        try:
+            check_units(sample, self.scaling)
+        except RsfastError as error:
+            raise RsfastError(f"{data.name}: {error}") from error
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from rsfast.imagery.units import Scaling
+from rsfast.imagery.units import Scaling, Units
 from rsfast.models.bodies import is_known
 from rsfast.models.classifier import Card, Classifier, Lineage
 from rsfast.models.network import Architecture, Network
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.process import seeded
 from rsfast.runtime.tensor_files import TensorFormat
 
 MODEL_NAME = "model.safetensors"
 HASHES = "hashes/"  # starts the names of the tensors that are not weights
 CARD_HASHES = "seen", "tested", "seen_as_stored"
-FORMAT = TensorFormat("model", version=2, if_damaged=f"Give the {MODEL_NAME} of a finished run.")
+FORMAT = TensorFormat("model", version=3, if_damaged=f"Give the {MODEL_NAME} of a finished run.")
 
 
 def save_model(model: Classifier, path: Path) -> None:
@@ -48,9 +49,11 @@ def read_model(path: Path) -> Classifier:
         fields["scaling"] = Scaling(**_with_tuples(fields["scaling"]))
         fields.update({name: hashes.pop(name) for name in CARD_HASHES if name in hashes})
         fields.setdefault("fills_gaps", False)  # version 1 does not say how its dataset marked them
+        if (units := fields.get("units")) is not None:  # which versions 1 and 2 lack
+            fields["units"] = Units(*map(tuple, units))
         card = Card(**fields)
         architectures = [Architecture(**_with_tuples(each)) for each in description["networks"]]
-        with torch.random.fork_rng(devices=[]):
+        with seeded((0,), torch.device("cpu")):
             networks = [Network(each, card.size) for each in architectures]
         model = Classifier(card, networks, description["weights"], description["mix"])
         model.load_state_dict(tensors)

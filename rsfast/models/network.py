@@ -1,7 +1,8 @@
 """One network: a body behind its own resizing and normalisation."""
 
+import math
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import torch
@@ -12,6 +13,7 @@ from rsfast.models.bodies import build_body, config_of, full_name, logit_layers
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
+MOST_PATCH_LAYERS = 4
 # How timm's many architectures refuse a size or a band count.
 _REFUSALS = RuntimeError, AssertionError, ValueError, TypeError
 
@@ -72,16 +74,36 @@ class Network(nn.Module):
 
     def strides_over_one_cell(self, height: int, width: int) -> bool:
         """Whether such images have shrunk to one row or column before some strided convolution."""
-        sides: list[int] = []
+        return any(max(layer.stride) > 1 and 1 in sides for layer, sides in self._convolutions(height, width))
+
+    def size_that_is_seen_whole(self) -> tuple[int, int]:
+        """A convolution that cuts patches drops any rest. This size leaves none at the first that did."""
+        for layer, sides in self._convolutions(*self.image_size):
+            if type(layer) is nn.Conv2d and layer.kernel_size == layer.stride and layer.padding == (0, 0):
+                patches = (
+                    math.ceil(side / patch) * patch / side
+                    for side, patch in zip(sides, layer.stride, strict=True)
+                )
+                height, width = (
+                    round(side * more) for side, more in zip(self.architecture.size, patches, strict=True)
+                )
+                if (height, width) != self.architecture.size:
+                    return height, width
+        return self.architecture.size
+
+    def _convolutions(self, height: int, width: int) -> list[tuple[nn.Conv2d, torch.Size]]:
+        """In the order that they run, each with the height and width of its input."""
+        met = []
         with ExitStack() as undo:
             for layer in self.modules():
                 undo.callback(setattr, layer, "training", layer.training)  # `accepts` turns it off
-                if isinstance(layer, nn.Conv2d) and max(layer.stride) > 1:
-                    undo.enter_context(
-                        layer.register_forward_pre_hook(lambda _, inputs: sides.extend(inputs[0].shape[2:]))
+                if isinstance(layer, nn.Conv2d):
+                    hook = layer.register_forward_pre_hook(
+                        lambda each, inputs: met.append((each, inputs[0].shape[2:]))
                     )
+                    undo.enter_context(hook)
             self.accepts(height, width)
-        return 1 in sides
+        return met
 
 
 def build_network(
@@ -100,6 +122,10 @@ def build_network(
             network = Network(
                 Architecture(name, classes, mean, std, size, fixed_size), (height, width), pretrained
             )
+            for _ in range(MOST_PATCH_LAYERS):
+                if (whole := network.size_that_is_seen_whole()) == network.architecture.size:
+                    break
+                network = Network(replace(network.architecture, size=whole), (height, width), pretrained)
         except _REFUSALS as error:
             failure = f" ({error})"
             continue

@@ -12,8 +12,8 @@ from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.scoring import held_out_logits
 from rsfast.recipes.setup import Setup
 from rsfast.recipes.single import train
-from rsfast.recipes.start import model_identity, open_for, start_model
-from rsfast.recipes.taught import last_taught
+from rsfast.recipes.start import is_delicate, model_identity, open_for, start_model
+from rsfast.recipes.taught import is_trained_enough, last_taught
 from rsfast.runs.folder import Run, RunFolder
 from rsfast.runs.record import Record
 from rsfast.runtime.console import note
@@ -24,7 +24,12 @@ def distill(
     setup: Setup, recipe: Recipe, student: str, teachers: Sequence[str] | None, out: Path | None = None
 ) -> Run:
     """Find or train the teachers, and then train the student on their logits."""
-    if teacher := last_taught(setup, recipe, None if teachers is None else member_names(teachers)):
+    teacher = last_taught(setup, recipe, None if teachers is None else member_names(teachers))
+    if teacher and not is_trained_enough(setup, recipe, teacher):
+        note(f"The teachers in {teacher.path} had fewer epochs than this job gives, so they train again.")
+        teachers = teachers or [str(member.name) for member in teacher.record.members]
+        teacher = None
+    if teacher:
         note(f"Using the teachers that `teach` last made for this data, split and recipe: {teacher.path}")
     else:
         start_model(setup, recipe, student)  # so that a bad student fails before the teachers train
@@ -65,6 +70,8 @@ def teaching_folder(
 ) -> RunFolder:
     members = list(map(model_identity, member_names(teachers)))
     identity = setup.identity(recipe.for_teachers()) | {"teachers": members}
+    if any(is_delicate(setup, recipe, name) for name in member_names(teachers) if not names_a_file(name)):
+        identity |= {"delicate_rate": recipe.delicate_rate}
     return setup.run_folder(f"teach-{setup.data.name}", identity, out)
 
 

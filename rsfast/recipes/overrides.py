@@ -28,6 +28,8 @@ class Overrides:
             implied |= {"batch_size": self.batch_size, "least_steps": 0, "cpu_batch_pixels": 0}
         if any(_path_to(key, recipe)[-1] in ("epochs", "teacher_epochs") for key in implied | self.set):
             implied |= {"least_views": 0, "most_views": 0}
+        if any(_path_to(key, recipe)[-1] == "learning_rate" for key in self.set):
+            implied |= {"delicate_rate": 1.0}
         for key, value in (implied | self.set).items():
             recipe = _replace_at(recipe, _path_to(key, recipe), _parsed(value))
         if recipe.head == "zero" and recipe.distillation.loss == "dist" and not recipe.distillation.ramp:

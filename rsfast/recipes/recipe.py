@@ -28,6 +28,7 @@ class Recipe(Validated):
     least_steps: Whole = 0  # the batch is halved until an epoch has this many
     cpu_batch_pixels: Whole = 0  # and on a CPU, until it holds no more than this; 0 for no bound
     rate_follows_batch: bool = False  # a batch lowered by these lowers the rate by its square root
+    delicate_rate: Positive = 1.0  # the rate's share for a pretrained body without BatchNorm, such as a ViT
     closing_epochs: Whole = 0  # of a second stage, which is the first without its crop
     closing_rate: Positive = 1e-5
     best_epoch: bool = False  # under the paper protocol, keep the last stage's best epoch on the test set
@@ -61,13 +62,19 @@ class Recipe(Validated):
         suited = min(max(epochs, self.least_views / images), (self.most_views or inf) / images)
         return max(1, round(min(max(suited, epochs / MOST_STRETCH), epochs * MOST_STRETCH)))
 
+    def for_delicate_body(self) -> "Recipe":
+        """The classifier keeps its rate."""
+        stage, share = self.stage, self.delicate_rate
+        slower = replace(stage, learning_rate=stage.learning_rate * share, head_rate=stage.head_rate / share)
+        return replace(self, stage=slower, closing_rate=self.closing_rate * share)
+
     def for_teachers(self) -> "Recipe":
         return replace(self, stage=replace(self.stage, epochs=self.teacher_epochs))
 
     def unused(self) -> set[str]:
-        """A student's run names its teacher and its distillation apart."""
+        """A run names these apart, if they apply to it."""
         closing = () if self.closing_epochs else ["closing_rate"]
-        return {"name", "teacher_epochs", "distillation", *closing}
+        return {"name", "teacher_epochs", "distillation", "delicate_rate", *closing}
 
 
 _GEOMETRY_AND_COLOUR = Chain(grayscale=0, auto_contrast=0, blur=0, cutmix=0, gate="uniform", per_image=True)
@@ -89,6 +96,7 @@ FAST = Recipe(
     distillation=Distillation(ramp=0.15),
     head="zero",
     tile_zoom=2,
+    delicate_rate=0.05,
     least_views=6000,
     most_views=200_000,
     least_steps=32,

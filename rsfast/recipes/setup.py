@@ -112,6 +112,7 @@ class Setup:
             tested=np.unique(data.hashes[split.test]),
             pixel_metres=data.pixel_metres,
             nodata=data.nodata,
+            units=data.units,
             seen_as_stored=np.setdiff1d(data.stored_hashes[shown], seen),
         )
 

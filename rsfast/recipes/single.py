@@ -11,7 +11,7 @@ from rsfast.models.network import Network
 from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.scoring import BestEpoch, held_out_logits, validation_points
 from rsfast.recipes.setup import Setup
-from rsfast.recipes.start import model_identity, start_model
+from rsfast.recipes.start import is_delicate, model_identity, start_model
 from rsfast.runs.folder import (
     CHECKPOINTS,
     CURVES,
@@ -46,6 +46,8 @@ def training_folder(
     setup: Setup, recipe: Recipe, model: str, out: Path | None = None, teacher: Run | None = None
 ) -> RunFolder:
     identity = setup.identity(recipe) | {"model": model_identity(model)}
+    if is_delicate(setup, recipe, model):
+        identity |= {"delicate_rate": recipe.delicate_rate}
     if teacher:
         identity |= {"teacher": model_identity(str(teacher.model)), "distillation": recipe.distillation}
     label = f"{'distill' if teacher else 'train'}-{Path(model).stem}-{setup.data.name}"
@@ -58,6 +60,7 @@ def _train(setup: Setup, recipe: Recipe, name: str, taught_by: Run | None, folde
     if teacher_model:
         model.card = model.card.having_seen(teacher_model.card)
     networks = model.networks + (teacher_model.networks if teacher_model else [])
+    recipe = recipe.for_delicate_body() if is_delicate(setup, recipe, name) else recipe
     stages = [_accepted(stage, networks) for stage in setup.stages(recipe)]
     curve, records, teacher, best_epoch = Curve(), [], None, None
     for number, stage in enumerate(stages, start=1):

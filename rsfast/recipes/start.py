@@ -1,11 +1,12 @@
 """The model that a run starts from: pretrained or random weights, or the user's model file."""
 
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from rsfast.models.bodies import full_name
+from rsfast.models.bodies import full_name, has_batch_norm
 from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import model_path, names_a_file, read_model
 from rsfast.models.network import Network, build_network
@@ -13,7 +14,7 @@ from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.setup import Setup
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import file_digest
-from rsfast.training.loop import seeded
+from rsfast.runtime.process import seeded
 
 
 def model_identity(model: str) -> str:
@@ -25,6 +26,15 @@ def model_identity(model: str) -> str:
     return f"file:{file_digest(path)}"
 
 
+def is_delicate(setup: Setup, recipe: Recipe, model: str) -> bool:
+    """Whether the rate that suits a CNN would wreck what this model has learnt."""
+    if recipe.delicate_rate == 1:
+        return False
+    if names_a_file(model):
+        return not has_batch_norm(read_model(Path(model)).networks[0].architecture.name)
+    return setup.pretrained and not has_batch_norm(full_name(model))
+
+
 def start_model(setup: Setup, recipe: Recipe, model: str) -> Classifier:
     if len(setup.data.classes) < 2:
         raise RsfastError(
@@ -33,7 +43,7 @@ def start_model(setup: Setup, recipe: Recipe, model: str) -> Classifier:
         )
     with seeded((setup.seed,), torch.device("cpu")):
         if names_a_file(model):
-            return _continued(setup, recipe, open_for(setup, model), model)
+            return continued(setup, recipe, open_for(setup, model), model)
         data = setup.data
         side = recipe.input_side(min(data.shape[:2]), setup.pretrained and model != "hscnn")
         network = build_network(model, data.shape, len(data.classes), setup.pretrained, side)
@@ -56,11 +66,11 @@ def _start_head(network: Network, recipe: Recipe) -> None:
 
 
 @torch.no_grad()
-def _continued(setup: Setup, recipe: Recipe, earlier: Classifier, name: str) -> Classifier:
+def continued(setup: Setup, recipe: Recipe, earlier: Classifier, name: str) -> Classifier:
     """`earlier` with the setup's classes. Those that it knows, by name, keep their part of the classifier."""
     if len(earlier.networks) > 1:
         raise RsfastError(f"{name} is an ensemble. Train one of its members, or use it with --teachers.")
-    card, old = setup.card().having_seen(earlier.card), earlier.networks[0]
+    card, old = setup.card().having_seen(earlier.card), deepcopy(earlier.networks[0])
     new = Network(replace(old.architecture, classes=len(card.classes)), card.size)
     _start_head(new, recipe)
     shared = [label for label in card.classes if label in earlier.card.classes]

@@ -1,6 +1,7 @@
 """The teachers that `teach` has made, which later students are offered."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from rsfast.recipes.recipe import Recipe
@@ -12,7 +13,7 @@ from rsfast.runtime.files import digest, read_json, write_json
 
 
 def remember_teachers(setup: Setup, recipe: str, run: Run) -> None:
-    """Offer `run` to later students, whatever their epochs, seed or other settings."""
+    """Offer `run` to later students, whatever their seed or other settings."""
     path = _taught_list(setup, recipe)
     earlier = read_json(path) if path.exists() else []
     setup.runtime.ranks.on_rank_zero(write_json, path, list(dict.fromkeys([str(run.path), *earlier])))
@@ -23,16 +24,25 @@ def _taught_list(setup: Setup, recipe: str) -> Path:
 
 
 def last_taught(setup: Setup, recipe: Recipe, members: Sequence[str] | None) -> Run | None:
+    """The latest that has had enough training, or else the latest."""
     path = _taught_list(setup, recipe.name)
     wanted = setup.data_identity()
     if members is not None:
         wanted["teachers"] = list(map(model_identity, members))
     if setup.pretrained:
         wanted["pretrained"] = True
+    runs = []
     for folder in map(Path, read_json(path) if path.exists() else []):
         run = Run.find(setup.home / "runs" / folder.name) or Run.find(folder)  # the home may have moved
         if not run:
             note(f"The teachers that `teach` made in {folder} are gone.")
         elif wanted.items() <= run.settings().items():
-            return run
-    return None
+            runs.append(run)
+    return max(runs, key=partial(is_trained_enough, setup, recipe), default=None)
+
+
+def is_trained_enough(setup: Setup, recipe: Recipe, teacher: Run) -> bool:
+    """Whether its members had at least the epochs that `recipe` would give them now."""
+    settings = teacher.settings()
+    are_files = all(name.startswith("file:") for name in settings["teachers"])
+    return are_files or settings["epochs"][0] >= setup.stages(recipe.for_teachers())[0].epochs

@@ -5,24 +5,31 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from rsfast.data.dataset import Dataset, open_dataset
 from rsfast.data.sources.listing import PARTS
 from rsfast.data.splits import Split, families
 from rsfast.data.views import CombinedDataset
-from rsfast.inference.evaluation import frozen_logits
+from rsfast.inference.engine import Engine
+from rsfast.inference.evaluation import frozen_logits, plain_batches
 from rsfast.models.classifier import Classifier, Lineage
 from rsfast.models.model_file import MODEL_NAME, read_model
 from rsfast.recipes.ensembles import Member, mixed_logits
 from rsfast.recipes.overrides import Overrides
+from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.scoring import held_out_logits
 from rsfast.recipes.setup import Setup
 from rsfast.recipes.single import train
-from rsfast.recipes.start import model_identity
+from rsfast.recipes.start import continued, model_identity
 from rsfast.recipes.two_speed import FAST, assemble, recipes
 from rsfast.runs.folder import Run
 from rsfast.runs.record import Record
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.process import seeded
+from rsfast.training.probing import even_sample, refit_classifier
+
+MOST_IMBALANCE = 2  # between two classes' training images
 
 
 def update(new: Setup, overrides: Overrides, model: Path, major: bool, out: Path | None = None) -> Run:
@@ -35,7 +42,7 @@ def update(new: Setup, overrides: Overrides, model: Path, major: bool, out: Path
     overrides = Overrides(**old.lineage.changes).then(overrides)
     setup = _combined_setup(new, old, old.lineage)
     setup.check_unseen(old.card, str(model))
-    identity = setup.identity(*recipes(overrides)) | {
+    identity = setup.identity(*_recipes(setup, overrides)) | {
         "earlier": model_identity(str(model)),
         "major": major and model_identity(old.lineage.slow),
         "changes": asdict(overrides),
@@ -90,15 +97,36 @@ def _parts(data: Dataset, hashes: dict[str, np.ndarray]) -> np.ndarray:
     return parts
 
 
+def _recipes(setup: Setup, overrides: Overrides) -> tuple[Recipe, Recipe]:
+    """A class that arrives late has few images, and would be drowned by the others."""
+    counts = np.bincount(setup.labels("train"))
+    if counts.max() > MOST_IMBALANCE * counts[counts > 0].min():
+        overrides = Overrides(set={"balance": "sampling"}).then(overrides)
+    return recipes(overrides)
+
+
+def _with_every_class(setup: Setup, recipe: Recipe, slow: Classifier) -> Classifier:
+    with seeded((setup.seed,), torch.device("cpu")):
+        model = continued(setup, recipe, slow, "The slow member").to(setup.runtime.device)
+    shown = even_sample(setup.split.train, setup.data.labels)
+    batches = plain_batches(
+        setup.loader, shown, setup.scaling, min(len(shown), Engine(model, setup.runtime).batch_size)
+    )
+    refit_classifier(model.networks[0], setup.task, batches, setup.data.labels[shown])
+    return model
+
+
 def _update(
     setup: Setup, overrides: Overrides, old: Classifier, lineage: Lineage, major: bool, folder: Path
 ) -> Record:
-    fast_recipe, slow_recipe = recipes(overrides)
+    fast_recipe, slow_recipe = _recipes(setup, overrides)
     slow = None
     if major:
         slow = Member.of(lineage.slow, train(setup, slow_recipe, lineage.slow))
     elif len(old.networks) > 1:
         kept = Classifier(old.card, old.networks[1:])
+        if kept.networks[0].architecture.classes < len(setup.data.classes):
+            kept = _with_every_class(setup, slow_recipe, kept)
         slow = Member(lineage.slow, kept, held_out_logits(setup, kept))
     fast = Member.of(FAST, train(setup, fast_recipe, FAST))
     successor = replace(lineage, changes=asdict(overrides)).next(major, setup.data.reference, setup.hashes())
@@ -113,6 +141,12 @@ def _update(
     }
     earlier = np.isin(setup.data.hashes[test], lineage.hashes["test"])
     groups = {"all": np.ones_like(earlier), "earlier": earlier, "added": ~earlier}
+    # An overall score would hide a new class that is seldom found.
+    groups |= {
+        f"class {name}": labels == label
+        for label, name in enumerate(setup.data.classes)
+        if name not in old.card.classes
+    }
     comparison = {
         name: {
             age: setup.task.evaluate(each[chosen.tolist()], labels[chosen])["test"]

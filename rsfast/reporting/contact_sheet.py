@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from rsfast.augment.augmenter import Augmenter
 from rsfast.augment.chain import CHAINS, Chain
@@ -14,11 +14,12 @@ from rsfast.data.scaling import fit_scaling
 from rsfast.kernels.raw_batch import RawBatch
 from rsfast.reporting.pictures import picture_of, shown_band_names
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import atomic
+from rsfast.runtime.files import atomic, check_output
 
 SAMPLES = 6  # of each class
 MOST_CLASSES = 200
 TILE, GAP, CAPTION = 96, 4, 22  # in pixels
+SIGNATURE = "rsfast contact sheet"
 SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
@@ -26,6 +27,7 @@ def save_contact_sheet(data: Dataset, path: Path, chain: Chain = CHAINS["uniform
     """The default chain draws its gates for each image, which shows more of it on one page."""
     if path.suffix.lower() not in SUFFIXES:
         raise RsfastError(f"Cannot save a contact sheet as {path.name}. End its name in .png or .jpg.")
+    check_output(path, SIGNATURE.encode())
     random = np.random.default_rng(0)
     labels = np.unique(data.labels)[:MOST_CLASSES]
     scaling = fit_scaling(data, np.arange(len(data)))
@@ -49,4 +51,6 @@ def save_contact_sheet(data: Dataset, path: Path, chain: Chain = CHAINS["uniform
                 tile = picture_of(image, data.bands, TILE)
                 sheet.paste(tile, (left + column * (TILE + GAP), top + CAPTION))
     with atomic(path) as scratch:
-        sheet.save(scratch)
+        text = PngImagePlugin.PngInfo()
+        text.add_text("Comment", SIGNATURE)
+        sheet.save(scratch, pnginfo=text, comment=SIGNATURE)  # each format takes one of these

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, fontManager, get_font
 from matplotlib.text import Text
 
+from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import atomic, read_json, write_json
 
 INK, MUTED, RULE, BLUE, ORANGE = "#1c2530", "#5d6b7a", "#e3e8ee", "#1f63b5", "#d9541e"
@@ -59,22 +60,30 @@ class FigureFolder:
         self.path = path
         self.files: list[Path] = []
         self.lacking_characters: set[str] = set()
+        self._listing = path / WRITTEN
+        self._ours: list[str] = read_json(self._listing) if self._listing.exists() else []
 
     def save(self, name: str, figure: Figure) -> None:
         self._choose_fonts(figure)
+        if new := [each for form in ("pdf", "png") if (each := f"{name}.{form}") not in self._ours]:
+            if taken := next((self.path / each for each in new if (self.path / each).exists()), None):
+                raise RsfastError(
+                    f"{taken} is not as rsfast wrote it, and would be replaced. Choose another --out."
+                )
+            self._ours += new
+            write_json(self._listing, self._ours)
         for form in "pdf", "png":
             self.files.append(self.path / f"{name}.{form}")
             with atomic(self.files[-1]) as scratch:
                 scratch.write_bytes(render(figure, form))
 
     def remove_stale(self) -> None:
-        names, listing = [file.name for file in self.files], self.path / WRITTEN
-        earlier = read_json(listing) if listing.exists() else []
+        names = [file.name for file in self.files]
         for file in self.path.glob("*"):
-            if file.name in earlier and file.name not in names:
+            if file.name in self._ours and file.name not in names:
                 file.unlink()
-        if names or earlier:
-            write_json(listing, names)
+        if self._ours:
+            write_json(self._listing, names)
 
     def _choose_fonts(self, figure: Figure) -> None:
         for text in figure.findobj(Text):

@@ -19,8 +19,9 @@ from rsfast.runs.identity import Identity
 from rsfast.runs.record import Record
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.files import atomic, read_json, remove_scratch, write_json
+from rsfast.runtime.files import atomic, check_writable, read_json, remove_scratch, write_json
 from rsfast.runtime.memory import memory_errors_explained
+from rsfast.runtime.process import tuned_for_training
 from rsfast.runtime.ranks import Ranks
 from rsfast.runtime.tensor_files import TensorFormat
 from rsfast.training.checkpoint import Curve
@@ -95,7 +96,7 @@ class RunFolder:
                 note(f"Reusing the finished run {self.folder}")
                 return run
             started = time.monotonic()
-            with memory_errors_explained():
+            with memory_errors_explained(), tuned_for_training():
                 record = work(self.folder)
             return self.ranks.on_rank_zero(self._finish, replace(record, seconds=time.monotonic() - started))
 
@@ -104,6 +105,7 @@ class RunFolder:
             replace(FORMAT, if_damaged=f"Restore it, or delete {run.path} to train it again.").read(run.model)
             return run
         folder, is_new = self.folder, not self.folder.exists()
+        check_writable(folder)
         folder.mkdir(parents=True, exist_ok=True)
         try:
             claim.enter_context(FileLock(folder / LOCK).acquire(timeout=0))

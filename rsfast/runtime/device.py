@@ -1,6 +1,5 @@
 """The device and the speed choices that go with it, decided once and recorded in every result."""
 
-import ctypes
 import math
 import os
 import platform
@@ -37,7 +36,6 @@ _RECORDED_PACKAGES = (
     "openvino",
     "onnxruntime",
 )
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,6 @@ class Runtime:
 
 def choose_runtime(device: str | torch.device | None = None) -> Runtime:
     """The fastest settings for `device`; by default this process's GPU, or the CPU where there is none."""
-    _keep_freed_memory()
     found = find_device(str(device) if device else None)
     if found.type == "cpu":
         return Runtime(found)  # compiling a training step takes minutes here and gains little
@@ -175,14 +172,6 @@ def _set_up(gpu: torch.device) -> None:
     dynamo.recompile_limit = 256  # one function is compiled for every model of a job; the default is eight
     functorch.backward_pass_autocast = "off"  # the backward pass runs outside autocast
     warnings.filterwarnings("ignore", ".*capturable=True")  # about the eager steps that precede a capture
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc hands large blocks back at once, and every step faults its tensors in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _hardware_name(device: torch.device) -> str:

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from typing import Any
 from rsfast.runtime.errors import DamagedFileError, RsfastError
 
 SCRATCH_SUFFIX = ".scratch"
+SIGNED_BYTES = 1 << 20  # at the start of a file
 
 
 def home() -> Path:
@@ -44,6 +46,29 @@ def atomic(path: Path) -> Iterator[Path]:
             f"There is no room on the disk for {path} ({error.strerror}). "
             "Free some space, and run the same command again."
         ) from error
+
+
+def check_output(path: Path, signature: bytes) -> None:
+    """Before the work: `path` can be written, and is new, empty, or has rsfast's `signature`, a pattern."""
+    if path.is_dir():
+        raise RsfastError(f"{path} is a folder. Choose another name for the output.")
+    check_writable(path.parent)
+    if path.exists():
+        with path.open("rb") as file:
+            start = file.read(SIGNED_BYTES)
+        if start and not re.search(signature, start):
+            raise RsfastError(
+                f"{path} is not as rsfast wrote it, and would be replaced. Move it, or choose another name."
+            )
+
+
+def check_writable(folder: Path) -> None:
+    """It need not exist yet."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise RsfastError(f"Cannot write in {folder} ({error.strerror}). Choose another place.") from error
 
 
 def remove_scratch(folder: Path, name: str | None = None) -> None:

@@ -2,15 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.process import seeded
 from rsfast.training.checkpoint import Curve, restore_checkpoint, save_checkpoint
 from rsfast.training.step import Step
 
@@ -58,15 +57,3 @@ def _save_if_due(checkpoint: Path, step: Step, curve: Curve, save_at: float) -> 
         return save_at
     save_checkpoint(checkpoint, step, curve)
     return started + (time.monotonic() - started) / SHARE_OF_TIME_FOR_CHECKPOINTS
-
-
-@contextmanager
-def seeded(key: tuple[int, ...], device: torch.device) -> Iterator[None]:
-    """PyTorch's own draws (first weights, dropout) follow from `key`; the caller's stream is left alone."""
-    seed = int(np.random.SeedSequence([len(key), *key]).generate_state(1)[0])
-    gpus = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(gpus, device_type=device.type):
-        torch.default_generator.manual_seed(seed)
-        if gpus:
-            torch.get_device_module(device).manual_seed(seed)
-        yield

@@ -4,7 +4,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, assume, given, reject, settings
 from hypothesis import strategies as st
 
 from rsfast.api.chips import chips
@@ -234,7 +234,7 @@ def test_one_scenes_transparency_is_not_stored_as_the_others_near_infrared(cut, 
     scenes = [save_scene(tmp_path / f"{name}.tif", noise((64, 64, 4))) for name in "ab"]
     opaque = np.dstack([noise((64, 64, 3)), np.full((64, 64), 255, np.uint8)])
     scenes.append(save_scene(tmp_path / "rgba.tif", opaque))
-    with pytest.raises(RsfastError, match=r"rgba\.tif has transparency where the other scenes have band 4"):
+    with pytest.raises(RsfastError, match=r"rgba\.tif: has transparency where band 4"):
         cut(scenes=scenes)
     assert len(cut(scenes=scenes, bands="1,2,3")) == 12
 
@@ -286,7 +286,7 @@ def test_a_dense_stride_keeps_most_chips_and_splits_near_the_ratio(cut, tmp_path
     assert len(data.skipped) < len(data) / 3
     for seed in range(5):
         split = make_split(data, 0.7, seed, 0)
-        assert len(split.train) / len(data) == pytest.approx(0.7, abs=0.05)
+        assert len(split.train) / (len(split.train) + len(split.test)) == pytest.approx(0.7, abs=0.05)
         assert set(data.labels[split.train]) == set(data.labels[split.test]) == {0, 1}
 
 
@@ -353,13 +353,14 @@ def test_overlapping_chips_never_land_on_two_sides(cut, tmp_path, features, grid
         )
 
     outlines = np.array([outline(path) for path in data.paths])
-    split = make_split(data, ratio, seed, 0.1)
+    try:
+        split = make_split(data, ratio, seed, 0.1)
+    except RsfastError:  # so few chips, so close together, leave nothing to hold out
+        reject()
     grounds = [shapely.union_all(outlines[side]) for side in vars(split).values()]
     for one, other in combinations(grounds, 2):
         assert (one & other).buffer(-0.1).is_empty  # in metres: a hundredth of a pixel
-    for label in range(len(data.classes)):
-        assert label in data.labels[split.train]
-        assert (label in data.labels[split.test]) == (len(set(data.groups[data.labels == label])) > 1)
+    assert shapely.distance(grounds[0], grounds[2]) > 30  # metres, which is nearly half a chip
 
 
 @pytest.mark.parametrize(
@@ -390,12 +391,12 @@ def test_scenes_that_cannot_be_used_are_named(cut, tmp_path):
     good = save_scene(tmp_path / "good.tif")
     with pytest.raises(RsfastError, match=r"plain\.tif is not georeferenced"):
         cut(scenes=save_scene(tmp_path / "plain.tif", crs=None))
-    with pytest.raises(RsfastError, match=r"deep\.tif: expected uint8"):
+    with pytest.raises(RsfastError, match=r"deep\.tif: expected values from about 0 to 255"):
         cut(
             scenes=[
                 good,
                 save_scene(tmp_path / "also.tif"),
-                save_scene(tmp_path / "deep.tif", noise((64, 64, 3), "uint16")),
+                save_scene(tmp_path / "deep.tif", noise((64, 64, 3), "uint16", 9000)),
             ]
         )
     with pytest.raises(RsfastError, match="the scenes have several"):
@@ -413,3 +414,68 @@ def test_scenes_that_cannot_be_used_are_named(cut, tmp_path):
     good.write_bytes(good.read_bytes()[:1000])
     with pytest.raises(RsfastError, match=r"good\.tif: cannot be decoded"):
         cut(scenes=good)
+
+
+def test_a_field_is_never_on_two_sides_and_test_chips_keep_a_gap(cut, tmp_path):
+    fields = [
+        (box(48 * x, 48 * y, 48 * x + 48, 48 * y + 48), "abc"[(x + y) % 3])
+        for x in range(4)
+        for y in range(3)
+    ]
+    data = cut(fields, save_scene(tmp_path / "wide.tif", noise((144, 192, 3))))
+    corners = np.array(list(map(corner, data.paths)))
+    for seed in range(3):
+        split = make_split(data, 0.7, seed, 0)
+        train, test = corners[split.train], corners[split.test]
+        assert not set(map(tuple, train // 48)) & set(map(tuple, test // 48))
+        assert np.abs(train[:, None] - test).max(axis=2).min() >= 16
+
+
+def test_the_labels_of_one_stated_site_are_one_group(cut, tmp_path):
+    rows = [
+        (*(GRID @ at), kind, site)
+        for at, kind, site in [((4, 4), "a", "x"), ((56, 56), "b", "X"), ((4, 56), "a", "y")]
+    ]
+    (tmp_path / "plots.csv").write_text(
+        "x,y,kind,site_id\n" + "".join("{},{},{},{}\n".format(*row) for row in rows)
+    )
+    data = cut(tmp_path / "plots.csv")
+    groups = dict(zip(map(corner, data.paths), data.groups, strict=True))
+    assert groups[0, 0] == groups[52, 52] != groups[0, 52]
+
+
+@pytest.mark.parametrize("encoding", ["UTF-8", "ISO-8859-1"])
+def test_a_shapefile_without_a_cpg_keeps_its_names(cut, tmp_path, encoding):
+    path = save_labels(
+        tmp_path / "fields.shp",
+        [(box(0, 0, 8, 8), "forêt"), (box(40, 40, 48, 48), "maïs")],
+        encoding=encoding,
+    )
+    path.with_suffix(".cpg").unlink(missing_ok=True)
+    assert cut(path).classes == ("forêt", "maïs")
+
+
+@pytest.mark.parametrize("west", [200, 180 - 32e-4])
+def test_longitudes_go_round(cut, tmp_path, west):
+    place = rasterio.Affine(1e-4, 0, west, 0, -1e-4, -17)
+    scene = save_scene(tmp_path / "pacific.tif", crs=LON_LAT, transform=place)
+    points = [place @ (column, 12) for column in (12, 52)]
+    rows = "".join(f"{(x + 180) % 360 - 180},{y},{kind}\n" for (x, y), kind in zip(points, "ab", strict=True))
+    (tmp_path / "plots.csv").write_text(f"longitude,latitude,kind\n{rows}")
+    assert placed(cut(tmp_path / "plots.csv", scene)) == {(8, 8): "a", (48, 8): "b"}
+
+
+@pytest.mark.parametrize("form", ["netcdf", "control points"])
+def test_any_georeference_that_gdal_reads_counts(cut, tmp_path, form):
+    pixels = noise((64, 64, 3))
+    if form == "netcdf":
+        pytest.importorskip("rasterio.shutil").copy(
+            save_scene(tmp_path / "plain.tif", pixels), scene := tmp_path / "scene.nc", driver="netCDF"
+        )
+    else:
+        control = pytest.importorskip("rasterio.control").GroundControlPoint
+        points = [control(y, x, *(GRID @ (x, y))) for x in (0, 64) for y in (0, 64)]
+        scene = save_scene(tmp_path / "raw.tif", pixels, transform=None, gcps=points)
+    data = cut(scenes=scene)
+    assert placed(data) == THEIR_CHIPS
+    np.testing.assert_array_equal(data[0][0], pixels[:8, :8])

@@ -1,10 +1,13 @@
 import json
+import os
 import pickle
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import rsfast
 from rsfast.api.data import convert, describe_dataset
 from rsfast.data.dataset import MANIFEST, list_datasets, open_dataset
 from rsfast.data.generated import write_scenes
@@ -136,3 +139,46 @@ def test_generated_scenes_repeat_with_their_seed(tmp_path):
     assert (len(first), len(first.classes), first.shape) == (16, 8, (24, 24, 3))
     assert first.content_hash == again.content_hash
     assert not np.isin(other.hashes, first.hashes).any()
+
+
+@pytest.mark.parametrize("format", ["ffcv", "dali"])
+def test_one_changed_bit_is_noticed_before_any_training(root, format):
+    class_folders(root, per_class=40, shape=(64, 64, 3))
+    data = rsfast.convert(root, format=format)
+    store = next(path for path in data.path.iterdir() if path.suffix in (".beton", ".tar"))
+    stored = data.store.read(41) if format == "ffcv" else data.store.payload(41)
+    content = bytearray(store.read_bytes())
+    content[content.index(stored.tobytes()) + 5000] ^= 1
+    store.write_bytes(content)
+    with pytest.raises(RsfastError, match="is damaged"):
+        rsfast.batches(data.name, device="cpu")
+
+
+def test_a_changed_class_name_is_noticed(root):
+    class_folders(root, classes=("crop", "forest"))
+    manifest = rsfast.convert(root).path / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"forest"', '"forust"'))
+    with pytest.raises(RsfastError, match="is damaged"):
+        rsfast.open_dataset(root.name)
+
+
+def test_a_worker_never_reads_a_dataset_that_was_converted_anew(root):
+    class_folders(root)
+    sent = pickle.dumps(rsfast.convert(root))
+    class_folders(root)
+    rsfast.convert(root)
+    with pytest.raises(RsfastError, match="converted anew"):
+        pickle.loads(sent)
+
+
+def test_writing_keeps_to_the_rules_of_windows(root, monkeypatch):
+    fcntl, fsync = pytest.importorskip("fcntl"), os.fsync
+
+    def only_if_writable(descriptor):
+        assert fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+        fsync(descriptor)
+
+    class_folders(root)
+    monkeypatch.setattr(os, "fsync", only_if_writable)
+    monkeypatch.setattr("rsfast.data.publishing.sys", SimpleNamespace(platform="win32"))
+    assert len(rsfast.convert(root)) == 6

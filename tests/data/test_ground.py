@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 from rsfast.api.data import convert
-from rsfast.data.dataset import MANIFEST, open_dataset
+from rsfast.data.dataset import MANIFEST, open_dataset, write_manifest
 from rsfast.data.views import CombinedDataset
 from rsfast.imagery.ground import Grid, pixel_metres
 from tests.data.making import class_folders, raster_folders, save_raster
@@ -52,6 +52,6 @@ def test_the_size_is_optional_and_no_part_of_the_content(root, tmp_path):
     data = convert(root)
     assert data.content_hash == convert(tmp_path / "plain").content_hash
     manifest = json.loads((data.path / MANIFEST).read_text())
-    del manifest["pixel_metres"]
-    (data.path / MANIFEST).write_text(json.dumps(manifest))
+    del manifest["pixel_metres"], manifest["checksum"]
+    write_manifest(data.path, manifest)
     assert open_dataset(data.path).pixel_metres is None

@@ -1,6 +1,7 @@
 import io
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from rsfast.api.data import convert
 from rsfast.data.images import find_images, read_images
+from rsfast.data.scaling import fit_scaling
 from rsfast.imagery import image as imagery
 from rsfast.imagery.bands import RGB
 from rsfast.imagery.decoding import decode
@@ -17,7 +19,9 @@ from tests.data.making import assert_holds, class_folders, noise, raster_folders
 
 
 def read_like(data, path):
-    (image,) = read_images(find_images([path]), data.layout)
+    (image,) = read_images(
+        find_images([path]), replace(data.layout, scaling=fit_scaling(data, np.arange(len(data))))
+    )
     return image
 
 
@@ -115,7 +119,7 @@ def test_a_file_that_does_not_fit_says_what_was_expected_and_found(root, tmp_pat
     misfits = {
         r"expected 4 bands .* found 3 bands": noise((8, 8, 3), "float32", 1),
         r"expected 4 bands .* found 13 bands": noise((8, 8, 13), "float32", 1),
-        r"expected float32 values, found uint16 from \d+ to \d+": noise((8, 8, 4), "uint16", 9000),
+        r"expected values from about .* found uint16 from \d+ to \d+": noise((8, 8, 4), "uint16", 9000),
     }
     for message, pixels in misfits.items():
         save_raster(tmp_path / "tile.tif", pixels)
@@ -137,8 +141,8 @@ def test_other_bands_under_other_names_are_not_taken_by_position(root, tmp_path)
 
 def test_a_deep_image_is_not_cut_to_fit_8_bit_ones(root):
     class_folders(root)
-    save_raster(root / "a/deep.tif", noise((8, 8, 3), "uint16", 200))
-    with pytest.raises(RsfastError, match=r"deep\.tif: expected uint8 values, found uint16"):
+    save_raster(root / "a/deep.tif", noise((8, 8, 3), "uint16", 900))
+    with pytest.raises(RsfastError, match=r"deep\.tif: expected values from about 0 to 255"):
         convert(root)
 
 
@@ -179,11 +183,11 @@ def test_missing_values_do_not_bleed_when_resized(missing):
     np.testing.assert_allclose(resized[:, 0, 0], [missing, missing, 500, 500], rtol=1e-6)
 
 
-def test_two_nodata_values_are_refused(root):
-    for name, nodata in (("a/0.tif", 0), ("b/0.tif", -9999)):
-        save_raster(root / name, np.full((4, 4, 2), nodata, np.int16), nodata=nodata)
-    with pytest.raises(RsfastError, match="different nodata values"):
-        convert(root)
+def test_each_file_has_its_own_nodata_value_and_the_dataset_one(root):
+    for name, nodata in ("a/0.tif", -5), ("a/1.tif", -5), ("b/0.tif", 77):
+        save_raster(root / name, np.int16([[[nodata], [9]]]), nodata=nodata)
+    data = convert(root)
+    assert (data.nodata, [image.ravel().tolist() for image, _ in data]) == (-5, [[-5, 9]] * 3)
 
 
 def test_the_size_is_the_commonest_and_images_keep_their_hash_at_any(root):
@@ -239,7 +243,7 @@ def test_named_bands_keep_their_names_beside_an_unnamed_alpha_band(tmp_path):
         ("nir red green blue", True, [3, 2, 1, 0]),
         ("1 2 3 4", False, [0, 1, 2, 3]),
         ("nir red green swir", True, None),
-        ("B4 B3 B2 B8", True, None),
+        ("B4 B3 B2 B8", True, [2, 1, 0, 3]),
     ],
 )
 def test_one_band_without_a_name_leaves_the_others_matched_by_theirs(found, named, positions):
@@ -256,6 +260,6 @@ def test_one_band_without_a_name_leaves_the_others_matched_by_theirs(found, name
 def test_tags_that_gdal_gives_unasked_yield_to_other_names_and_overrule_none():
     tagged, pixels = ("red", "green", "blue", "4"), np.arange(4, dtype=np.uint8).reshape(1, 1, 4)
     layout = Layout((1, 1), tagged, "uint8", tagged)
-    assert layout.band_positions(("B2", "B3", "B4", "B8"), named=True) == [0, 1, 2, 3]
+    assert layout.band_positions(("B5", "B6", "B7", "B8"), named=True) == [0, 1, 2, 3]
     with pytest.raises(RsfastError, match="either order may be the true one"):
         fit(imagery.Image(pixels, ("blue", "green", "red", "nir"), named=True), layout)

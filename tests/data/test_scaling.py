@@ -3,7 +3,7 @@ import pytest
 
 from rsfast.api.data import convert
 from rsfast.data.scaling import fit_scaling
-from rsfast.imagery.units import Scaling, check_scaling
+from rsfast.imagery.units import Scaling, check_units
 from rsfast.runtime.errors import RsfastError
 from tests.data.making import class_folders, noise, raster_folders, save_raster
 
@@ -45,8 +45,8 @@ def test_missing_values_and_rare_outliers_do_not_count(root, dtype, missing):
     ],
 )
 def test_other_units_are_refused(scaling, dtype, high):
-    with pytest.raises(RsfastError, match=f"tile: expected .*to {scaling.high[0]:g}.*found {dtype} from"):
-        check_scaling(scaling, noise(dtype=dtype, high=high), "tile")
+    with pytest.raises(RsfastError, match=f"expected .*to {scaling.high[0]:g}.*found {dtype} from"):
+        check_units(noise(dtype=dtype, high=high), scaling)
 
 
 @pytest.mark.parametrize("high", [0, 0.0001, 1.5], ids=["blank", "water", "cloud"])
@@ -54,4 +54,4 @@ def test_other_units_are_refused(scaling, dtype, high):
 def test_dark_bright_and_mostly_missing_images_pass(high, missing):
     pixels = noise(dtype="float32", high=high)
     pixels[:6] = missing
-    assert check_scaling(REFLECTANCE, pixels, "tile") is None
+    assert check_units(pixels, REFLECTANCE) is None

@@ -19,6 +19,8 @@ class Table(SimpleNamespace):
         self.groups, self.parts = (
             np.array([-1] * len(self) if each is None else each) for each in (groups, parts)
         )
+        self.blocks, self.neighbours = np.full(len(self), -1), np.empty((3, 0), int)
+        self.classes = set(labels)
         self.paths = [f"set/c{label}/image {index}.jpg" for index, label in enumerate(labels)]
 
     def __len__(self):

@@ -31,7 +31,8 @@ def test_every_bit_and_label_comes_back(tmp_path_factory, format, dtype, shape, 
     random, size = np.random.default_rng(seed), np.prod(shape) * np.dtype(dtype).itemsize
     samples, expected = [], []
     for number, (label, part, usable) in enumerate(rows):
-        pixels = np.frombuffer(random.bytes(size), dtype).reshape(shape)  # NaNs and infinities too
+        pixels = np.frombuffer(random.bytes(size), dtype).reshape(shape)
+        pixels = np.where((pixels > -1e20) & (pixels < 1e20), pixels, 1)  # the rest would be gaps
         decode = partial(Image, pixels, unnamed_bands(shape[2])) if usable else broken
         samples.append(Sample(str(number), decode, label, part))
         expected += [(str(number), pixels.tobytes(), label, part)] * usable

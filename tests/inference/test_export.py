@@ -27,7 +27,7 @@ from rsfast.kernels.raw_batch import RawBatch
 from rsfast.models.classifier import Classifier
 from rsfast.models.model_file import read_model, save_model
 from rsfast.models.network import build_network
-from rsfast.training.loop import seeded
+from rsfast.runtime.process import seeded
 from tests.small import NET, OTHER_NET, QUICK
 
 onnx = pytest.importorskip("onnx")
@@ -90,14 +90,17 @@ def graph(exported, monkeypatch):
     return graph
 
 
+EARLIER = onnx.ModelProto(ir_version=8, producer_name="rsfast").SerializeToString()
+
+
 @pytest.fixture
 def earlier(tmp_path):
     """A file at `--out`, which the test must leave alone and as the only one in its folder."""
     path = tmp_path / "out" / "model.onnx"
     path.parent.mkdir()
-    path.write_text("earlier")
+    path.write_bytes(EARLIER)
     yield path
-    assert [each.read_text() for each in path.parent.iterdir()] == ["earlier"]
+    assert [each.read_bytes() for each in path.parent.iterdir()] == [EARLIER]
 
 
 def with_card(model, path, **changes):

@@ -26,7 +26,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from rasterio import Affine
-from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
 from rasterio.warp import transform
 from typer.testing import CliRunner
@@ -37,7 +36,7 @@ from rsfast.benchmarks.subjects import subject
 from rsfast.cli.main import app
 from rsfast.data.scaling import fit_scaling
 from rsfast.data.views import CombinedDataset
-from rsfast.imagery.units import Scaling
+from rsfast.imagery.units import Scaling, Units
 from rsfast.inference import engine as engines
 from rsfast.inference.mapping import mapper, outlines
 from rsfast.inference.mapping.cells import Axis, Block
@@ -382,12 +381,15 @@ def test_near_infrared_that_gdal_calls_alpha_is_no_mask(make_map, tmp_path):
 
 
 @pytest.mark.usefixtures("no_preview")
-def test_it_says_when_transparency_stands_in_for_near_infrared(make_map, tmp_path):
-    model = write_model(tmp_path / "four.safetensors", bands=("4", "1", "2"), source_bands=tuple("1234"))
+def test_transparency_does_not_stand_in_for_near_infrared(make_map, tmp_path):
+    model = write_model(
+        tmp_path / "four.safetensors", bands=("4", "1", "2"), source_bands=tuple("1234"), units=Units()
+    )
     pixels = np.dstack([picture(64, 64), picture(64, 64, seed=1)[..., 0]])
     assert make_map(pixels, model)["warnings"] == []
     pixels[..., 3] = 255
-    assert "transparency where the model expects band 4" in make_map(pixels, model)["warnings"][0]
+    with pytest.raises(RsfastError, match="transparency where band 4"):
+        make_map(pixels, model)
 
 
 @pytest.mark.usefixtures("no_preview")
@@ -399,16 +401,16 @@ def test_paths_may_start_from_the_home_folder(model, scene, tmp_path, monkeypatc
 
 
 @pytest.mark.usefixtures("no_preview")
-def test_it_says_when_a_scene_is_unlike_the_training_data(make_map, tmp_path, capsys):
+def test_it_says_when_a_scene_is_unlike_the_training_data(make_map, tmp_path):
     counts = picture(64, 64) * np.uint16(10)
     model = write_model(tmp_path / "like.safetensors", pixel_metres=12.0, **COUNTS)
     assert make_map(counts, model)["warnings"] == []
     for unlike in counts + 3000, counts // 50:
         assert "value range is far" in make_map(unlike, model)["warnings"][0]
-    with pytest.raises(RsfastError, match="expected uint16 values, found float32"):
+    with pytest.raises(RsfastError, match="found float32"):
         make_map(counts / np.float32(10_000), model)
-    make_map(counts, write_model(tmp_path / "fine.safetensors", pixel_metres=0.3, **COUNTS))
-    assert "pixel size is 10 m, and the model was trained on 0.3 m" in capsys.readouterr().err
+    with pytest.raises(RsfastError, match=r"pixels of 10 m, and the model was trained on 0\.3 m"):
+        make_map(counts, write_model(tmp_path / "fine.safetensors", pixel_metres=0.3, **COUNTS))
 
 
 @pytest.mark.usefixtures("no_preview")
@@ -416,7 +418,7 @@ def test_values_are_checked_however_little_of_the_scene_has_data(make_map, tmp_p
     model = write_model(tmp_path / "floats.safetensors", **COUNTS | {"dtype": "float32"})
     pixels = np.full((600, 600, 3), np.nan, np.float32)
     pixels[60:90, 60:90] = picture(30, 30) / 255
-    with pytest.raises(RsfastError, match="training data's units"):
+    with pytest.raises(RsfastError, match="same units"):
         make_map(pixels, model)
 
 
@@ -585,17 +587,14 @@ def test_bad_options_are_refused(make_map, scene, options, message):
 def test_bad_scenes_are_refused_and_leave_nothing(make_map, scene, tmp_path):
     (tmp_path / "text.tif").write_text("no scene")
     (tmp_path / "cut.tif").write_bytes(scene.read_bytes()[:30_000])
-    points = [GroundControlPoint(*at, *at) for at in ((0, 0), (0, 9), (9, 0))]
-    write_scene(tmp_path / "raw.tif", picture(40, 40), transform=None, gcps=points)
-    write_scene(tmp_path / "deep.tif", picture(40, 40).astype(np.uint16))
+    write_scene(tmp_path / "deep.tif", picture(40, 40) * np.uint16(40))
     rasterio.open(tmp_path / "radar.tif", "w", "GTiff", 40, 40, 3, dtype="complex_int16", **UTM).close()
     before = set(tmp_path.iterdir())
     messages = {
         "no": "no file",
         "text": "be decoded",
         "cut": "be decoded",
-        "raw": "gdalwarp",
-        "deep": "uint8",
+        "deep": "same units",
     }
     messages["radar"] = "complex numbers"
     for name, message in messages.items():
@@ -743,7 +742,7 @@ def test_an_earlier_map_is_replaced_but_never_a_scene_or_drawn_polygons(make_map
     drawn.write_text('{"type": "FeatureCollection", "features": []}')
     before = other.read_bytes(), drawn.read_bytes()
     for options in {"out": other}, {"geojson": drawn}:
-        with pytest.raises(RsfastError, match="Choose another"):
+        with pytest.raises(RsfastError, match="hoose another"):
             make_map(scene, **options)
     assert (other.read_bytes(), drawn.read_bytes()) == before
     maps = [make_map(scene, stride=stride, geojson=tmp_path / "map.geojson") for stride in (32, 64)]
@@ -766,6 +765,23 @@ def test_a_file_of_the_users_beside_the_map_is_never_replaced(make_map, tmp_path
     make_map(scene)
     make_map(scene, stride=16)
     (tmp_path / name).write_text("mine")
-    with pytest.raises(RsfastError, match="is in the way"):
+    with pytest.raises(RsfastError, match="not as rsfast wrote it"):
         make_map(scene)
     assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize(("crs", "pixel"), [("EPSG:3857", 10), ("EPSG:3338", 10), ("EPSG:4269", 1e-4)])
+def test_outlines_are_cut_at_180_degrees_in_any_crs(make_map, tmp_path, no_preview, crs, pixel):
+    (x,), (y,) = rasterio.warp.transform("EPSG:4326", crs, [179.99999], [52])
+    scene = write_scene(
+        tmp_path / "far.tif",
+        picture(96, 96),
+        crs=crs,
+        transform=Affine(pixel, 0, x - 50 * pixel, 0, -pixel, y),
+    )
+    make_map(scene, geojson=tmp_path / "far.geojson")
+    west, _, east, _ = shapely.bounds(
+        shapely.get_parts(shapely.get_parts(shapely.from_geojson((tmp_path / "far.geojson").read_text())))
+    ).T
+    assert (west.min(), east.max()) == (-180, 180)
+    assert (east - west).max() < 0.1

@@ -113,7 +113,7 @@ def test_predictions_replace_earlier_ones_but_never_a_table_of_labels(run, scene
         rsfast.predict(run.model, folder, out=out, device="cpu")
         assert len(out.read_text().splitlines()) == lines
     out.write_text(labels)
-    with pytest.raises(RsfastError, match="table of labels"):
+    with pytest.raises(RsfastError, match="not as rsfast wrote it"):
         rsfast.predict(run.model, scenes, out=out, device="cpu")
     assert out.read_text() == labels
 
@@ -141,13 +141,13 @@ def test_rows_reach_the_disk_as_they_are_made_and_an_earlier_table_outlives_a_st
         return made(predictor, paths, logits, top)
 
     out, partial = tmp_path / "labels.csv", tmp_path / "labels.partial.csv"
-    out.write_text("earlier")
+    out.write_text("path,label,confidence\n")
     monkeypatch.setitem(engines.PIXELS_PER_BATCH, "cpu", 16 * 24**2)
     with monkeypatch.context() as patch:
         patch.setattr(Predictor, "_predictions", stopping)
         with pytest.raises(KeyboardInterrupt, match="17"):
             rsfast.predict(run.model, scenes, out=out, device="cpu")
-    assert out.read_text() == "earlier"
+    assert out.read_text() == "path,label,confidence\n"
     rsfast.predict(run.model, scenes, out=out, device="cpu")
     assert (len(out.read_text().splitlines()), partial.exists()) == (91, False)
 

@@ -76,3 +76,10 @@ def test_probabilities_are_averaged_and_a_member_abstains_on_classes_that_it_lac
     fast, slow = torch.tensor([[0.1, 0.1, 0.8]]), torch.tensor([[0.9, 0.1]])
     mixed = combine([fast.log(), slow.log()], [0.25, 0.75], "probabilities").exp()
     torch.testing.assert_close(mixed, torch.tensor([[0.16, 0.04, 0.8]]))
+
+
+@pytest.mark.parametrize(("name", "side"), [("test_vit", 40), ("test_convnext", 50)])
+def test_a_network_that_cuts_patches_sees_the_edges(name, side):
+    images = torch.rand(1, 3, side, side, requires_grad=True)
+    build_network(name, (side, side, 3), 2, pretrained=False).eval()(images)[0, 0].backward()
+    assert images.grad.abs().sum(1).all()

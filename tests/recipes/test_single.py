@@ -296,3 +296,18 @@ def test_tensorboard_gets_the_curves(data):
         assert {each.step: each.value for each in logged.Scalars(name)} == pytest.approx(
             {int(row["epoch"]): float(row[name]) for row in curves(run)}
         )
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "rates"),
+    [
+        ("test_vit", {}, (2.5e-5, 1e-3)),
+        ("test_vit", {"learning_rate": 1e-4}, (1e-4, 2e-4)),
+        (NET, {}, (5e-4, 1e-3)),
+    ],
+)
+def test_a_trained_body_without_batch_norm_learns_slowly(data, monkeypatch, model, options, rates):
+    start, stages, make = rsfast.train(model=model, **QUICK), [], Step.__init__
+    monkeypatch.setattr(Step, "__init__", lambda step, *given: stages.append(given[2]) or make(step, *given))
+    rsfast.train(model=start.model, set=options, **QUICK)
+    assert (stages[0].learning_rate, stages[0].learning_rate * stages[0].head_rate) == pytest.approx(rates)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from rsfast import RsfastError
 from rsfast.models.model_file import read_model, save_model
 from rsfast.models.network import Network
 from rsfast.recipes.distill import member_names
+from rsfast.runs.folder import Run
 from rsfast.training.sampler import Sampler
 from tests.small import NET, OTHER_NET, QUICK, same_weights
 
@@ -59,10 +62,12 @@ def test_distill_uses_what_teach_last_made_and_says_so(data, home, capsys):
     def teacher_of(**options):
         return rsfast.distill(student=NET, **QUICK | options).metrics["teacher"]["run"]
 
-    assert teacher_of(epochs=2, seed=3) == str(last.path)
+    assert teacher_of(seed=3) == str(last.path)
     assert "teachers that `teach` last made" in capsys.readouterr().err
-    assert teacher_of(epochs=2, teachers=TEACHERS[:2]) == str(first.path)
+    assert teacher_of(teachers=TEACHERS[:2]) == str(first.path)
     assert len(trained(home)) == 3
+    longer = Run.find(Path(teacher_of(epochs=2)))
+    assert ([each.name for each in longer.record.members], longer.settings()["epochs"]) == (TEACHERS[1:], [2])
     for other in {"split_seed": 1}, {"recipe": "slt"}:
         assert teacher_of(teachers=TEACHERS[1:], **other) != str(last.path)
 

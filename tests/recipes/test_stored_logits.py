@@ -16,7 +16,7 @@ def stored_epochs(**options):
 
 @pytest.fixture
 def first(data):
-    rsfast.teach(teachers=OTHER_NET, **QUICK)
+    rsfast.teach(teachers=OTHER_NET, **QUICK | {"epochs": 3})
     return rsfast.distill(**OPTIONS)
 
 
@@ -46,7 +46,7 @@ def test_whatever_changes_a_batch_or_the_teacher_misses_the_store(first):
         *({"set": each} for each in ({"hue": 0.1}, {"crop": 0.9}, {"balance": "sampling"})),
     ]
     assert [stored_epochs(**change) for change in changes] == [0] * len(changes)
-    rsfast.teach(teachers=OTHER_NET, seed=1, **QUICK)
+    rsfast.teach(teachers=OTHER_NET, seed=1, **QUICK | {"epochs": 3})
     assert stored_epochs() == 0
 
 

@@ -91,9 +91,10 @@ def test_a_minor_update_learns_a_class_that_the_slow_member_lacks(run, more):
     before = run.model.read_bytes()
     updated = rsfast.update(run.model, more, epochs=25, device="cpu")
     assert (updated.metrics["earlier_version"], updated.metrics["version"]) == ("2.0", "2.1")
-    assert torch.equal(weights(run.model, 1), weights(updated.model, 1))
-    assert updated.metrics["per_class"]["town"]["recall"] >= 0.5
+    stems = [next(read_model(each.model).networks[1].parameters()) for each in (run, updated)]
+    assert torch.equal(*stems)
     comparison = updated.metrics["comparison"]
+    assert comparison["class town"]["new"]["oa"] == updated.metrics["per_class"]["town"]["recall"] >= 0.75
     assert comparison["earlier"]["old"] == run.test
     assert comparison["all"]["new"] == updated.test
     assert comparison["added"]["new"] == rsfast.evaluate(updated.model, device="cpu")["test"]

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rsfast.data.neighbours import linked_sets
+
 LARGEST_SHARE = 1 / 20  # of a class in one block, so that a split of whole blocks comes near its ratio
 LEAST_SPAN = 4  # chips; narrower blocks would make near neighbours of training and test chips
 FEWEST_BLOCKS = 3  # for each class, whatever the span: for training, validation and testing
@@ -44,7 +46,17 @@ def draw_blocks(
     numbers = np.full(len(labels), -1)
     for number, block in enumerate(blocks):
         numbers[block.chips] = number
+    for block in blocks:
+        # With few labels, even a narrow block holds too many for a split to come near its shares.
+        if len(block.chips) > LARGEST_SHARE * len(labels):
+            numbers[block.chips] = numbers.max() + 1 + _patches(block)
     return numbers
+
+
+def _patches(block: Block) -> np.ndarray:
+    """Numbers the sets of chips that overlaps and shared polygons hold together."""
+    _, first, shape = np.unique(block.shapes, return_index=True, return_inverse=True)
+    return linked_sets(np.hstack([block.overlaps, [np.arange(len(shape)), first[shape]]]), len(shape))
 
 
 def _crowded(block: Block, totals: np.ndarray) -> list[int]:

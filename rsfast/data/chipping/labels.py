@@ -1,6 +1,7 @@
 """The labelled polygons and points of a vector file."""
 
 import json
+import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -16,18 +17,24 @@ from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio import CRS
 
 from rsfast.data.chipping.shapes import Shapes, crs_name, repaired
+from rsfast.data.labels import GROUP_FIELDS, is_missing
 from rsfast.data.sources.files import composed, is_clutter
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
-ZIPPED_SUFFIXES = (".shp", ".gpkg", ".geojson")
-FORMATS = "a GeoJSON, a GeoPackage, or a Shapefile with its .shx and .dbf"
+ZIPPED_SUFFIXES = (".shp", ".gpkg", ".geojson", ".fgb", ".kml", ".gml", ".tab", ".gdb/gdb")
+FORMATS = "a GeoJSON, a GeoPackage, a Shapefile with its .shx and .dbf, a geodatabase or a CSV of points"
+CSV_OPTIONS = {
+    "X_POSSIBLE_NAMES": "lon,long,longitude,lng,x,easting",
+    "Y_POSSIBLE_NAMES": "lat,latitude,y,northing",
+}
 FIRST_MULTIPART_TYPE = shapely.GeometryType.MULTIPOINT
 
 
 class Layer(NamedTuple):
     shapes: Shapes
     labels: np.ndarray  # each shape's class name
+    sites: np.ndarray  # each shape's group, or ""
 
 
 class _Source(NamedTuple):
@@ -64,16 +71,29 @@ def _sources(path: Path) -> Iterator[_Source]:
     with zipfile.ZipFile(path) as archive:  # GDAL does not look into an archive's folders
         for name in sorted(archive.namelist()):
             if name.lower().endswith(ZIPPED_SUFFIXES) and not any(map(is_clutter, name.split("/"))):
-                yield from _layers(f"/vsizip/{path.absolute()}/{name}", partial(archive.read, name))
+                yield from _layers(
+                    f"/vsizip/{path.absolute()}/{name.removesuffix('/gdb')}", partial(archive.read, name)
+                )
 
 
 def _layers(file: str, content: Callable[[], bytes]) -> Iterator[_Source]:
-    for layer, geometry_type in pyogrio.list_layers(file):
-        about = pyogrio.read_info(file, layer)
+    for layer, _ in pyogrio.list_layers(file):
+        about = pyogrio.read_info(file, layer, **_options(file))
         if about["driver"] == "GeoJSON":
             _refuse_unseen_features(layer, content(), about["features"])
-        if geometry_type:
+        if about["geometry_type"]:
             yield _Source(file, layer, about["fields"].tolist())
+
+
+def _options(file: str) -> dict[str, Any]:
+    if file.lower().endswith(".csv"):
+        return CSV_OPTIONS
+    if file.lower().endswith(".shp"):  # without a .cpg, GDAL takes even UTF-8 for Latin-1
+        with suppress(UnicodeError):
+            if pyogrio.read_info(file)["encoding"] == "ISO-8859-1":
+                pyogrio.raw.read(file, encoding="UTF-8", read_geometry=False)
+                return {"encoding": "UTF-8"}
+    return {}
 
 
 def _refuse_unseen_features(layer: str, geojson: bytes, seen: int) -> None:
@@ -116,10 +136,26 @@ def _spelling(field: str, source: _Source) -> str | None:
 
 
 def _read(source: _Source, field: str, scene_crss: Sequence[CRS]) -> Layer | None:
-    about, _, binary, (values,) = pyogrio.raw.read(
-        source.file, source.layer, columns=[_spelling(field, source)], force_2d=True, datetime_as_string=True
+    label_field, keys = (
+        _spelling(field, source),
+        {re.sub(r"[\W_]", "", name.lower()): name for name in source.fields},
     )
-    labels = np.array([_class_name(value) for value in values], object)
+    site_fields = (keys.get(name + end) for name in GROUP_FIELDS for end in ("", "id", "name"))
+    site_field = next((name for name in site_fields if name not in (None, label_field)), None)
+    about, _, binary, columns = pyogrio.raw.read(
+        source.file,
+        source.layer,
+        columns=list(filter(None, (label_field, site_field))),
+        force_2d=True,
+        datetime_as_string=True,
+        **_options(source.file),
+    )
+    texts = {
+        name: np.array(list(map(_class_name, each)), object)
+        for name, each in zip(about["fields"], columns, strict=True)
+    }
+    labels = texts[label_field]
+    sites = texts.get(site_field, np.full(len(labels), "", object))
     geometries, features = _single_parts(shapely.from_wkb(binary, on_invalid="fix"))
     geometries = repaired(geometries)
     usable = (shapely.get_dimensions(geometries) != 1) & ~shapely.is_empty(geometries)
@@ -132,8 +168,11 @@ def _read(source: _Source, field: str, scene_crss: Sequence[CRS]) -> Layer | Non
         note(f"Left out {shapeless:,} feature(s) of {source.layer} that have no readable polygon or point.")
     if not usable.any():
         return None
-    crs = _stated_crs(about["crs"], geometries[usable]) or _assumed_crs(source.layer, scene_crss)
-    return Layer(Shapes(geometries[usable], crs), labels[features[usable]])
+    in_degrees = source.file.lower().endswith(".csv") and keys.keys() & {"lat", "latitude"}
+    crs = _stated_crs("EPSG:4326" if in_degrees else about["crs"], geometries[usable]) or _assumed_crs(
+        source.layer, scene_crss
+    )
+    return Layer(Shapes(geometries[usable], crs), labels[features[usable]], sites[features[usable]])
 
 
 def _class_name(value: Any) -> str:
@@ -141,8 +180,8 @@ def _class_name(value: Any) -> str:
     if isinstance(value, np.ndarray | bytes):
         raise RsfastError("That field holds lists or binary data. Give --field one with a name or a number.")
     if isinstance(value, np.floating):
-        return "" if np.isnan(value) else np.format_float_positional(value, trim="-")
-    return "" if value is None else composed(str(value).strip())
+        value = np.format_float_positional(value, trim="-")
+    return "" if value is None or is_missing(str(value)) else composed(str(value).strip())
 
 
 def _single_parts(geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

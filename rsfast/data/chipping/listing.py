@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import shapely
 
-from rsfast.data.chipping.blocks import draw_blocks
+from rsfast.data.chipping.blocks import FEWEST_BLOCKS, draw_blocks
 from rsfast.data.chipping.labels import Layer
 from rsfast.data.chipping.overlaps import relate
 from rsfast.data.chipping.placing import contradicted, place_chips
@@ -33,7 +33,8 @@ def list_chips(
     places, overlaps = relate(scenes, chips)
     blocks = draw_blocks(places, chips["label"], chips["shape"], overlaps)
     selection.drop(blocks < 0, "overlap a chip in another spatial block", "Give a larger --stride")
-    blocks = blocks[blocks >= 0]
+    sites = np.concatenate([layer.sites for layer in layers])
+    blocks = _with_whole_fields(blocks[blocks >= 0], selection.chips, sites, names)
     _note_scarce_classes(names, selection.chips["label"], blocks)
 
     samples = [
@@ -74,15 +75,8 @@ class _Selection:
 
         def check(chip: tuple[int, ...]) -> bool:
             number, row, column, *_ = chip
-            scene = self._scenes[number].open()
-            if scene.fitted(self._scenes[number].window(column, row), layout).has_data.mean() < 0.5:
-                return True
-            if band := layout.band_taken_from_alpha(scene.bands, scene.named):
-                raise RsfastError(
-                    f"{scene.path} has transparency where the other scenes have band {band}. Leave out that "
-                    "scene, or choose the other bands with --bands."
-                )
-            return False
+            scene = self._scenes[number]
+            return bool(scene.open().fitted(scene.window(column, row), layout).has_data.mean() < 0.5)
 
         missing = []
         with progress("Looking for nodata", len(self.chips)) as advance:
@@ -137,6 +131,27 @@ def _apart(scene: ChipScene, layer: Layer) -> str:
         f"No label lies on a scene. The labels span {theirs} in {crs_name(layer.shapes.crs)}, and "
         f"{scene.name} spans {ours} in {crs_name(scene.grid.crs)}. Check their CRS, and that x is first."
     )
+
+
+def _with_whole_fields(
+    blocks: np.ndarray, chips: np.ndarray, sites: np.ndarray, names: np.ndarray
+) -> np.ndarray:
+    """A stated site is a group of its own, and so is a polygon that lies in several blocks.
+
+    Only a class with too few polygons for training, validation and testing stays cut.
+    """
+    shapes, labels = chips["shape"], chips["label"]
+    is_cut = np.bincount(np.unique([shapes, blocks], axis=1)[0], minlength=len(sites))[shapes] > 1
+    fields = np.bincount(np.unique([labels, shapes], axis=1)[0])
+    has_enough, is_stated = fields[labels] >= FEWEST_BLOCKS, (sites[shapes] != "") & (len(set(sites)) > 1)
+    if (scarce := np.unique(labels[is_cut & ~has_enough & ~is_stated])).size:
+        note(
+            f"These classes have fewer than {FEWEST_BLOCKS} polygons, so they are tested on other parts of "
+            f"those that they train on, which flatters: {', '.join(names[scarce])}."
+        )
+    site_numbers = np.unique([site.casefold() for site in sites], return_inverse=True)[1][shapes]
+    own = np.where(is_stated, len(sites) + site_numbers, np.where(is_cut & has_enough, shapes, -1))
+    return np.where(own < 0, blocks, blocks.max() + 1 + own)
 
 
 def _note_scarce_classes(names: np.ndarray, labels: np.ndarray, blocks: np.ndarray) -> None:

@@ -9,14 +9,13 @@ from typing import NamedTuple
 from rasterio.windows import Window
 
 from rsfast.data.sources.files import composed
-from rsfast.imagery.ground import Grid, is_georeferenced, pixel_metres
+from rsfast.imagery.ground import Grid, is_georeferenced, pixel_metres, side_on_the_same_ground
 from rsfast.imagery.image import Image
 from rsfast.imagery.limits import check_image_size
 from rsfast.imagery.scene import Scene
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
-SAME_PIXEL_SIZE = 0.02  # closer than this, resampling would blur more than it corrects
 MOST_OPEN_FILES = 64
 
 
@@ -43,7 +42,11 @@ def survey_scenes(paths: Sequence[Path], size: int) -> list[ChipScene]:
                 f"{path} is not georeferenced. Give it a CRS and a transform, as with `gdal_edit -a_srs` "
                 "or `gdalwarp`."
             )
-        side = _side(grid, scenes[0].grid, size) if scenes else size
+        side = (
+            side_on_the_same_ground(size, pixel_metres(scenes[0].grid), pixel_metres(grid))
+            if scenes
+            else size
+        )
         check_image_size(side, side, len(opened(path).bands))
         scenes.append(
             ChipScene(partial(opened, path), composed(path.relative_to(folder).as_posix()), grid, side)
@@ -54,10 +57,3 @@ def survey_scenes(paths: Sequence[Path], size: int) -> list[ChipScene]:
             f"first, such as {others[0].name} from {pixel_metres(others[0].grid):.3g} m."
         )
     return scenes
-
-
-def _side(grid: Grid, first: Grid, size: int) -> int:
-    own, wanted = pixel_metres(grid), pixel_metres(first)
-    if own is None or wanted is None or abs(wanted / own - 1) < SAME_PIXEL_SIZE:
-        return size
-    return max(1, round(size * wanted / own))

@@ -28,6 +28,14 @@ class Shapes:
 
     def on(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
         """The indices of those that lie on the grid, and their parts there, in columns and rows."""
+        turns = (0, -360, 360) if grid.crs and grid.crs.is_geographic else (0,)  # longitudes go round
+        found = [
+            self._on(grid._replace(transform=Affine.translation(turn, 0) @ grid.transform)) for turn in turns
+        ]
+        indices, parts = map(np.concatenate, zip(*found, strict=True))
+        return indices, parts
+
+    def _on(self, grid: Grid) -> tuple[np.ndarray, np.ndarray]:
         try:
             indices, near = self._near(grid)
         except CPLE_BaseError as error:

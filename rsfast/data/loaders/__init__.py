@@ -27,4 +27,5 @@ def open_loader(data: Dataset, kind: str, device: torch.device) -> Loader:
     }
     if kind not in loaders:
         raise RsfastError(f"There is no loader '{kind}'. Choose among {', '.join(loaders)}.")
+    data.verify()
     return loaders[kind](data, device)

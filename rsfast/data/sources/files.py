@@ -16,14 +16,14 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from rsfast.imagery.decoding import SIDECAR_SUFFIXES, Sidecars, decode
+from rsfast.imagery.decoding import SIDECAR_SUFFIXES, WORLD_FILE_SUFFIXES, Sidecars, decode
 from rsfast.imagery.image import Image
 from rsfast.imagery.limits import check_expansion, check_file_size
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import home
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".jp2", ".bmp", ".webp", ".gif")
-LISTED_SUFFIXES = (*IMAGE_SUFFIXES, *SIDECAR_SUFFIXES)
+LISTED_SUFFIXES = (*IMAGE_SUFFIXES, *SIDECAR_SUFFIXES, *WORLD_FILE_SUFFIXES)
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 ARCHIVE_SUFFIXES = (".zip", ".rar", *TAR_SUFFIXES)
 SYSTEM_FOLDERS = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
@@ -78,7 +78,7 @@ def list_images(source: Path) -> list[ImageFile]:
         raise RsfastError(f"The names in {source} are not UTF-8. Unpack it and give the folder.") from error
     except READ_ERRORS as error:
         raise RsfastError(f"Cannot read {source} ({error}). Check that it is whole, or unpack it.") from error
-    readers = {name: read for name, read in found if name.endswith(SIDECAR_SUFFIXES)}
+    readers = {name: read for name, read in found if name.endswith(SIDECAR_SUFFIXES + WORLD_FILE_SUFFIXES)}
     files = [
         ImageFile(composed(name), read, _sidecars(name, readers.get) if readers else ())
         for name, read in found
@@ -115,7 +115,12 @@ def is_clutter(name: str) -> bool:
 
 
 def _sidecars(name: str, reader_of: Callable[[str], Reader | None]) -> Sidecars:
-    return tuple((suffix, read) for suffix in SIDECAR_SUFFIXES if (read := reader_of(name + suffix)))
+    stem, _, kind = name.rpartition(".")
+    worlds = (reader_of(f"{stem}.{each.lower()}") for each in (f"{kind[:1]}{kind[-1:]}w", f"{kind}w", "wld"))
+    readers = {suffix: reader_of(name + suffix) for suffix in SIDECAR_SUFFIXES} | {
+        ".wld": next(filter(None, worlds), None)
+    }
+    return tuple((suffix, read) for suffix, read in readers.items() if read)
 
 
 def _read_file(path: str) -> bytes:
@@ -154,6 +159,8 @@ def _zip_images(path: Path) -> Iterator[tuple[str, Reader]]:
 
     def read(member: zipfile.ZipInfo) -> bytes:
         check_file_size(member.file_size)
+        if not member.file_size:
+            return b""
         with archive.open(member) as file:
             return file.read(member.file_size)  # never inflates more than the size that was checked
 

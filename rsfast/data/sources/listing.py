@@ -28,6 +28,12 @@ class Listing(NamedTuple):
     skipped: tuple[str, ...] = ()  # the paths of what the source has already left out
 
 
-def name_problems(problems: Mapping[str, RsfastError], total: int) -> str:
+def name_problems(problems: Mapping[str, RsfastError], total: int, found: int = 0) -> str:
+    """`found` is how many there are at least, where only some are given."""
     lines = (f"{path}: {problems[path]}" for path in sorted(problems))
-    return "\n  ".join([f"{len(problems)} of {total} images cannot be used:", *lines])
+    return "\n  ".join(
+        [
+            f"{'At least ' * (0 < found < total)}{found or len(problems)} of {total} images cannot be used:",
+            *lines,
+        ]
+    )

@@ -11,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from rsfast.imagery.fitting import Layout
+from rsfast.imagery.image import pixel_hash
 
 FILE_NAME = "data.beton"
 VERSION = 2
@@ -81,6 +82,9 @@ class BetonStore:
         start = self.offsets[index]
         return self.buffer[start : start + math.prod(self._shape)].reshape(self._shape)
 
+    def checksum(self, index: int) -> int:
+        return pixel_hash(self.read(index))
+
 
 class BetonWriter:
     def __init__(self, folder: Path, layout: Layout, capacity: int) -> None:
@@ -105,6 +109,10 @@ class BetonWriter:
     @staticmethod
     def encode(pixels: np.ndarray, jpeg: bytes | None) -> memoryview:
         return pixels.data
+
+    @staticmethod
+    def checksum(payload: bytes | memoryview, of_pixels: int) -> int:
+        return of_pixels
 
     def add(self, index: int, payload: bytes | memoryview) -> None:
         if self._count % self._images_per_page == 0:

@@ -9,6 +9,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from PIL import Image
 
 from rsfast.imagery.decoding import decode
@@ -40,6 +41,9 @@ class ShardStore:
         content = self.payload(index).tobytes()
         return decode(content).values if self._compressed else np.load(io.BytesIO(content))
 
+    def checksum(self, index: int) -> int:
+        return xxhash.xxh3_64_intdigest(self.payload(index).data)
+
 
 class ShardWriter:
     def __init__(self, folder: Path, layout: Layout, capacity: int) -> None:
@@ -61,6 +65,10 @@ class ShardWriter:
         else:
             np.save(content, pixels)
         return content.getvalue()
+
+    @staticmethod
+    def checksum(payload: bytes | memoryview, of_pixels: int) -> int:
+        return xxhash.xxh3_64_intdigest(payload)
 
     def add(self, index: int, payload: bytes | memoryview) -> None:
         if self._file.tell() >= SHARD_BYTES:

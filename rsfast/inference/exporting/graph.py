@@ -11,7 +11,7 @@ from rsfast.imagery.units import Scaling
 from rsfast.inference.exporting.tracing import trace
 from rsfast.inference.folding import fold_batch_norms
 from rsfast.inference.probes import random_images
-from rsfast.models.classifier import Classifier
+from rsfast.models.classifier import Card, Classifier
 from rsfast.runtime.errors import RsfastError
 
 if TYPE_CHECKING:
@@ -38,6 +38,11 @@ class FromRawPixels(nn.Module):
         return images.clamp(0, 1)
 
 
+def input_type(card: Card) -> str:
+    """TensorRT takes no 16-bit integers, and float32 holds each of them exactly."""
+    return "uint8" if card.dtype == "uint8" else "float32"
+
+
 def build_graph(model: Classifier) -> "ModelProto":
     card = model.card
     if sum(each.nbytes for each in model.state_dict().values()) >= MOST_BYTES:
@@ -46,7 +51,7 @@ def build_graph(model: Classifier) -> "ModelProto":
             "Export a student of it instead: `rsfast distill` makes one."
         )
     whole = nn.Sequential(FromRawPixels(card.scaling), fold_batch_norms(model, random_images(card, 2)))
-    example = torch.zeros(2, *card.shape, dtype=getattr(torch, card.dtype))
+    example = torch.zeros(2, *card.shape, dtype=getattr(torch, input_type(card)))
     try:
         return trace(whole.eval(), example, INPUT, OUTPUT)
     except torch.onnx.OnnxExporterError as error:
@@ -64,13 +69,17 @@ def describe(graph: "ModelProto", model: Classifier, precision: str) -> None:
         "classes": card.classes,
         "bands": card.bands,
         "size": card.size,
-        "dtype": card.dtype,
+        "dtype": input_type(card),
         "scaling": vars(card.scaling),
         "pixel_metres": card.pixel_metres,
         "nodata": card.nodata,
+        "units": card.units._asdict() if card.units and card.units.scale else None,
         "networks": [network.architecture.name for network in model.networks],
         "precision": precision,
     }
+    from onnx.helper import find_min_ir_version_for
+
+    graph.ir_version = find_min_ir_version_for(graph.opset_import, ignore_unknown=True)  # for older runtimes
     graph.producer_name, graph.producer_version = "rsfast", metadata.version("rsfast")
     del graph.metadata_props[:]  # the quantiser leaves a mark of its own
     for key, value in facts.items():

@@ -121,12 +121,17 @@ def _quantised(graph: "ModelProto", nodes: Sequence["NodeProto"], ranges: Ranges
             per_channel=True,
             reduce_range=True,  # on x86 without VNNI, sums of full 8-bit weights overflow unnoticed
             weight_qType=QuantType.QInt8,
-            activation_qType=QuantType.QUInt8,
+            activation_qType=QuantType.QInt8,
             tensors_range=TensorsData(CalibrationMethod.MinMax, bounds),
             nodes_to_quantize=[node.name for node in nodes],
             nodes_to_exclude=[],
             op_types_to_quantize=sorted({node.op_type for node in nodes}),
-            extra_options={"OpTypesToExcludeOutputQuantization": _DENSE},
+            # TensorRT takes only signed values whose zero is 0, and a bias in float.
+            extra_options={
+                "OpTypesToExcludeOutputQuantization": _DENSE,
+                "ActivationSymmetric": True,
+                "QuantizeBias": False,
+            },
         )
         quantised = quantiser.quantize_model()
     quantiser.model.topological_sort()  # it adds its nodes at the end, which other runtimes refuse

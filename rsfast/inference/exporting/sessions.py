@@ -26,13 +26,16 @@ class Session:
         self._run = onnxruntime.InferenceSession(
             graph.SerializeToString(), options, ["CPUExecutionProvider"]
         ).run
-        self._input = graph.graph.input[0].name
+        from onnx.helper import tensor_dtype_to_np_dtype
+
+        (given,) = graph.graph.input
+        self._input, self._dtype = given.name, tensor_dtype_to_np_dtype(given.type.tensor_type.elem_type)
 
     def __call__(self, batch: np.ndarray) -> np.ndarray:
         return self.outputs(batch)[0]
 
     def outputs(self, batch: np.ndarray, names: list[str] | None = None) -> list[np.ndarray]:
-        return self._run(names, {self._input: np.ascontiguousarray(batch)})
+        return self._run(names, {self._input: np.ascontiguousarray(batch, self._dtype)})
 
 
 def import_onnxruntime() -> ModuleType:

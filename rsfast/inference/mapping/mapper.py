@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import xxhash
-from rasterio.windows import Window
 
 from rsfast.data.parallel import cores
 from rsfast.imagery.ground import pixel_metres
@@ -24,7 +23,7 @@ from rsfast.inference.mapping.legend import write_gdal_names, write_qgis_style
 from rsfast.inference.mapping.outlines import write_outlines
 from rsfast.inference.mapping.outputs import Outputs
 from rsfast.inference.mapping.preview import write_preview
-from rsfast.inference.mapping.suitability import doubts_about
+from rsfast.inference.mapping.suitability import doubts_about, window_size
 from rsfast.inference.mapping.summary import Summary, add_up
 from rsfast.inference.mapping.workspace import Workspace, open_workspace
 from rsfast.models.classifier import Classifier
@@ -33,7 +32,7 @@ from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import atomic
 
-FORMAT_VERSION = 1  # of saved blocks and of the map; a change to either's meaning must raise it
+FORMAT_VERSION = 2  # of saved blocks and of the map; a change to either's meaning must raise it
 BATCHES_PER_BLOCK = 8  # what an interruption can cost
 MOST_BLOCK_BYTES = 96 << 20
 MOST_BLOCK_CELLS = 1 << 14
@@ -45,7 +44,7 @@ MOSTLY_EMPTY = (
 
 @dataclass(frozen=True)
 class Options:
-    stride: int | None = None  # by default the model's input size
+    stride: int | None = None  # by default the ground of one of the model's images
     min_data: float = 0.0
     tta: bool = False
 
@@ -71,7 +70,6 @@ class Mapper:
             files = files_of(path)
             outputs.check_against(files)
             outputs.check_replaceable()
-            scene.fitted(Window(0, 0, 1, 1), self._layout)  # so that wrong bands fail before any work
             if outputs.geojson and pixel_metres(scene.grid) is None:
                 raise RsfastError(
                     f"GeoJSON needs longitudes and latitudes, and {path} has no place on the Earth. "
@@ -89,7 +87,7 @@ class Mapper:
 
     def plan(self, scene: Scene, stride: int | None = None) -> tuple[Block, list[Block]]:
         """All the cells, and the blocks that they are worked in."""
-        sides = zip((scene.grid.height, scene.grid.width), self._layout.size, strict=True)
+        sides = zip((scene.grid.height, scene.grid.width), window_size(scene, self._model.card), strict=True)
         whole = Block(*(Axis.whole(length, window, stride or window) for length, window in sides))
         most_cells = BATCHES_PER_BLOCK * self._engine.usual_batch_size
         most_pixels = MOST_BLOCK_BYTES // (scene.value_bytes * len(self._layout.bands))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import rasterio
 import shapely
 from rasterio._err import CPLE_BaseError
 from rasterio.features import shapes
-from rasterio.warp import transform_geom
+from rasterio.warp import transform, transform_geom
 from rasterio.windows import Window, subdivide
 from shapely.affinity import translate
 from shapely.geometry import MultiPolygon, Polygon, mapping, shape
@@ -56,13 +57,22 @@ def _features(map_path: Path, summary: Summary) -> Iterator[dict[str, Any]]:
 def _on_globe(patch: Polygon, crs: rasterio.CRS) -> Polygon | MultiPolygon:
     """In longitude and latitude, cut at the antimeridian, with outer rings anticlockwise."""
     try:
-        placed = shape(transform_geom(crs, WGS_84, patch))
+        placed = shapely.transform(patch, partial(_unwrapped, crs))
+        if np.ptp(shapely.get_coordinates(placed)[:, 0]) > 180 and crs.is_projected:  # it may hold a pole
+            placed = shape(transform_geom(crs, WGS_84, patch))
     except CPLE_BaseError as error:
         raise RsfastError(
             f"The map is written, but part of it is off the globe ({error}). Leave out --geojson."
         ) from error
     pieces = [placed]
-    if not GLOBE.covers(placed.envelope):  # GDAL cuts projected shapes, but lets longitudes run to 360
+    if not GLOBE.covers(placed.envelope):
         pieces = [translate(placed, turn) & GLOBE for turn in (-360, 0, 360)]
     polygons = [orient(part) for part in shapely.get_parts(pieces) if part.area]
     return polygons[0] if len(polygons) == 1 else MultiPolygon(polygons)
+
+
+def _unwrapped(crs: rasterio.CRS, points: np.ndarray) -> np.ndarray:
+    """Longitudes that run on past 180 degrees, since GDAL cuts shapes there only in some projections."""
+    longitudes, latitudes = transform(crs, WGS_84, *points.T)
+    near = points[:, 0] if crs.is_geographic else np.array(longitudes[0])
+    return np.column_stack([longitudes + 360 * np.rint((near - longitudes) / 360), latitudes])

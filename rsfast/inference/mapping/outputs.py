@@ -1,18 +1,14 @@
 """The files that `map` writes, and the check that none of them replaces the user's data."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import rasterio
-from rasterio.errors import RasterioError
-
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.files import check_output
 
 # How each output shows that it is ours.
 SIGNATURE, JOB_TAG = "rsfast map", "RSFAST_JOB"
-SIGNED_BYTES = 100  # at the start of a GeoJSON file
 
 
 @dataclass(frozen=True)
@@ -48,8 +44,6 @@ class Outputs:
 
     def check_against(self, inputs: Sequence[Path]) -> None:
         for output in self.files:
-            if output.is_dir():
-                raise RsfastError(f"{output} is a folder. Choose another name for the output.")
             for each in inputs:
                 if output.exists() and output.samefile(each):
                     raise RsfastError(
@@ -58,20 +52,11 @@ class Outputs:
 
     def check_replaceable(self) -> None:
         """An earlier map and its polygons may go, but not a scene or labels that were named by mistake."""
-        with suppress(RasterioError), rasterio.open(self.map, driver="GTiff") as raster:
-            if JOB_TAG not in raster.tags():
-                raise RsfastError(f"{self.map} is a raster that rsfast did not write. Choose another --out.")
-        if self.geojson and self.geojson.exists():
-            with self.geojson.open("rb") as file:
-                start = file.read(SIGNED_BYTES)
-            if start and SIGNATURE.encode() not in start:
-                raise RsfastError(f"{self.geojson} is not as rsfast wrote it. Choose another --geojson.")
+        check_output(self.map, JOB_TAG.encode())
+        if self.geojson:
+            check_output(self.geojson, SIGNATURE.encode())
 
     def check_companions(self) -> None:
         """The user named only the map, so a new one replaces no file beside it that is not ours."""
         for path in self.preview, self.qgis_style:
-            if path.exists() and SIGNATURE.encode() not in path.read_bytes():
-                raise RsfastError(
-                    f"{path} is in the way of the new map's files, and is not as rsfast wrote it. "
-                    "Move it, or choose another --out."
-                )
+            check_output(path, SIGNATURE.encode())

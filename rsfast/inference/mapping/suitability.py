@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 
 import numpy as np
-from rasterio.windows import Window
 
-from rsfast.imagery.ground import pixel_metres
+from rsfast.imagery.ground import pixel_metres, side_on_the_same_ground
 from rsfast.imagery.raster import probes
 from rsfast.imagery.scene import Scene
-from rsfast.imagery.units import check_scaling
 from rsfast.inference.mapping.cells import Block
 from rsfast.models.classifier import Card
+from rsfast.runtime.errors import RsfastError
 
-MOST_PIXEL_RATIO = 1.5
+MOST_COARSER, MOST_FINER = 4, 32  # beyond these a window holds too few pixels to mean much, or too many
 SAMPLED_PIXELS, PROBE_SIDE = 100_000, 48
 DARK = 0.05  # of the range in training
 
@@ -21,51 +20,50 @@ def doubts_about(scene: Scene, card: Card, blocks: Sequence[Block]) -> list[str]
     """Reasons to distrust the map. Values that are plainly in other units are refused, as in `predict`."""
     doubts = [
         _size_doubt(scene, card),
-        _ground_doubt(scene, card),
-        _band_doubt(scene, card),
+        _ground_doubt(scene),
         _value_doubt(scene, card, blocks),
     ]
     return [doubt for doubt in doubts if doubt]
 
 
+def window_size(scene: Scene, card: Card) -> tuple[int, int]:
+    """In the scene's pixels, for as much ground as one of the model's images."""
+    found, trained = pixel_metres(scene.grid), card.pixel_metres
+    if found and trained and not 1 / MOST_FINER <= found / trained <= MOST_COARSER:
+        raise RsfastError(
+            f"{scene.path} has pixels of {found:.3g} m, and the model was trained on {trained:.3g} m. "
+            "Train on imagery like it, or resample it with gdalwarp -tr."
+        )
+    return side_on_the_same_ground(card.size[0], trained, found), side_on_the_same_ground(
+        card.size[1], trained, found
+    )
+
+
 def _size_doubt(scene: Scene, card: Card) -> str | None:
-    if scene.grid.height >= card.size[0] and scene.grid.width >= card.size[1]:
+    height, width = window_size(scene, card)
+    if scene.grid.height >= height and scene.grid.width >= width:
         return None
     return (
         f"The scene is {scene.grid.height}x{scene.grid.width} px and the model takes "
-        f"{card.size[0]}x{card.size[1]}, so mirror images fill the rest. A larger scene is more reliable."
+        f"{height}x{width}, so mirror images fill the rest. A larger scene is more reliable."
     )
 
 
-def _ground_doubt(scene: Scene, card: Card) -> str | None:
-    found, trained = pixel_metres(scene.grid), card.pixel_metres
-    if found is None:
+def _ground_doubt(scene: Scene) -> str | None:
+    if pixel_metres(scene.grid) is None:
         return "The scene has no place on the Earth, so neither has the map, and areas are in pixels only."
-    if trained is None or max(found / trained, trained / found) <= MOST_PIXEL_RATIO:
-        return None
-    return (
-        f"The scene's pixel size is {found:.3g} m, and the model was trained on {trained:.3g} m. Expect "
-        "wrong classes; resample the scene with gdalwarp -tr, or train on imagery like it."
-    )
-
-
-def _band_doubt(scene: Scene, card: Card) -> str | None:
-    """No refusal, since a saturated band looks the same."""
-    if not (band := card.layout.band_taken_from_alpha(scene.bands, scene.named)):
-        return None
-    return (
-        f"The scene seems to have transparency where the model expects band {band}. "
-        "Expect wrong classes; give a scene that has that band."
-    )
+    return None
 
 
 def _value_doubt(scene: Scene, card: Card, blocks: Sequence[Block]) -> str | None:
-    sample = np.concatenate([_sample(scene, card, probe) for probe in probes(scene.grid, PROBE_SIDE)])
+    sample = scene.checked_sample(probes(scene.grid, PROBE_SIDE), card.layout)
     if not sample.size:  # the data may lie between the probes
-        sample = next(filter(len, (_sample(scene, card, block.in_scene) for block in blocks)), sample)
+        sample = next(
+            filter(len, (scene.checked_sample([block.in_scene], card.layout) for block in blocks)), sample
+        )
     if not sample.size:
         return "The scene has no data, so the map is empty. Check its nodata value and its mask."
-    check_scaling(card.scaling, sample, str(scene.path))
+    sample = sample[:: max(1, len(sample) // SAMPLED_PIXELS)]
     low, high = np.array([card.scaling.low, card.scaling.high])
     least, middle, most = np.percentile(np.nan_to_num(sample).astype(np.float64), (1, 50, 99), axis=0)
     clipped = (middle < low) | (middle > high)
@@ -77,9 +75,3 @@ def _value_doubt(scene: Scene, card: Card, blocks: Sequence[Block]) -> str | Non
         f"{least[band]:g} to {most[band]:g}, and in training from {low[band]:g} to {high[band]:g}. "
         "Expect wrong classes; check its units, offset and processing level."
     )
-
-
-def _sample(scene: Scene, card: Card, window: Window) -> np.ndarray:
-    values, has_data = scene.fitted(window, card.layout)
-    known = values[has_data]
-    return known[:: max(1, len(known) // SAMPLED_PIXELS)]
