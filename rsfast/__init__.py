@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rsfast.api.models import evaluate, load_model, predict
     from rsfast.api.report import report
     from rsfast.api.reproduce import reproduce
+    from rsfast.api.suggest import suggest
     from rsfast.api.training import distill, teach, train, two_speed, update
     from rsfast.augment.chain import Chain
     from rsfast.data.dataset import open_dataset
@@ -36,6 +37,7 @@ _MODULES = {
     "api.info": ("info",),
     "api.map": ("map",),
     "api.models": ("evaluate", "load_model", "predict"),
+    "api.suggest": ("suggest",),
     "api.training": ("distill", "teach", "train", "two_speed", "update"),
     "api.report": ("report",),
     "api.reproduce": ("reproduce",),
@@ -63,6 +65,7 @@ __all__ = [
     "predict",
     "report",
     "reproduce",
+    "suggest",
     "teach",
     "train",
     "two_speed",

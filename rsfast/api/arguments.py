@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rsfast.data.dataset import Dataset
+from rsfast.data.sources.tiles import Source
 
 Data = Dataset | str | Path | None
+Sources = Source | Sequence[Source] | None
 Models = str | Path | Sequence[str | Path] | None
 
 
@@ -21,3 +23,7 @@ def model_list(models: Models) -> list[str] | None:
 
 def model_name(model: str | Path) -> str:
     return model if isinstance(model, str) else str(Path(model).absolute())
+
+
+def source_list(sources: Sources) -> list[Source]:
+    return [sources] if isinstance(sources, Dataset | str | os.PathLike) else list(sources or ())

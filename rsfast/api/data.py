@@ -1,5 +1,6 @@
 """Converting, opening and describing datasets."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from rsfast.data.sources.betons import list_beton
 from rsfast.data.sources.downloads import download
 from rsfast.data.sources.files import ARCHIVE_SUFFIXES, is_archive
 from rsfast.data.sources.folders import list_folders
-from rsfast.data.sources.listing import PARTS, Listing
+from rsfast.data.sources.listing import PARTS, Listing, Sample
 from rsfast.data.sources.so2sat import list_so2sat
 from rsfast.data.sources.tables import TABLE_SUFFIXES, list_table
+from rsfast.data.sources.tiles import TileSize, list_tiles
 from rsfast.data.splits import has_own_split
 from rsfast.imagery.limits import MAX_SIDE
 from rsfast.runtime.console import note
@@ -37,11 +39,12 @@ def convert(
     bands: str | Sequence[str | int] | None = None,
     format: str = DEFAULT_FORMAT,
     skip_bad: bool = False,
+    unlabelled: bool = False,
 ) -> Dataset:
     """Decode labelled images once, into a dataset under `$RSFAST_HOME/datasets`.
 
     `source_or_name` is your own folder, archive, CSV or .beton file, or a name from the catalogue, whose
-    files are downloaded unless `source` says where they are.
+    files are downloaded unless `source` says where they are. An `unlabelled` dataset has no classes.
     """
     check_storage(size, format)
     wanted = band_list(bands)
@@ -54,7 +57,10 @@ def convert(
 
     path = download(known) if known and source is None else _existing(source or source_or_name)
     target = target_folder(name or known or _name_of(path), str(path), named=bool(name or known))
-    listing = list_so2sat(path, wanted) if known == "so2sat" else _list(path)
+    if unlabelled:
+        listing = _list_unlabelled(path, size)
+    else:
+        listing = list_so2sat(path, wanted) if known == "so2sat" else _list(path)
     data = convert_listing(
         listing,
         target,
@@ -65,7 +71,7 @@ def convert(
         source=str(path),
         entry=entry,
     )
-    if entry and (len(data) < entry.images or len(data.classes) != entry.classes):
+    if entry and not unlabelled and (len(data) < entry.images or len(data.classes) != entry.classes):
         note(
             f"This is a partial {known}: {len(data):,} of {entry.images:,} images, in {len(data.classes)} of "
             f"{entry.classes} classes. Scores on it do not compare with published ones."
@@ -93,7 +99,7 @@ def describe_dataset(name_or_path: str | Path | Dataset | None = None) -> dict[s
     data = open_dataset(name_or_path)
 
     def counts(labels: np.ndarray) -> dict[str, int]:
-        return dict(zip(data.classes, np.bincount(labels, minlength=len(data.classes)).tolist(), strict=True))
+        return {name: int((labels == label).sum()) for label, name in enumerate(data.classes)}
 
     values = sample_values(data, np.arange(len(data)))
     distinct = len(np.unique(data.hashes))
@@ -164,6 +170,17 @@ def _list(path: Path) -> Listing:
     raise RsfastError(
         f"Cannot convert {path}. Give {SOURCES}; So2Sat's files go with `convert so2sat --source`."
     )
+
+
+def _list_unlabelled(path: Path, size: int | None) -> Listing:
+    """A file that is no archive is a scene, and `size` is the side of its tiles."""
+    is_scene = path.is_file() and not is_archive(path)
+    if is_scene and not size:
+        raise RsfastError(f"Say with --size how large the tiles of {path} are to be.")
+    tiles, _ = list_tiles([path], TileSize(size, None, size) if size and is_scene else None)
+    start = f"{path.parent if is_scene else path}{os.sep}"
+    samples = [Sample(tile.path.removeprefix(start), tile.decode, "") for tile in tiles]
+    return Listing(samples, labelled=False)
 
 
 def _name_of(source: Path) -> str:

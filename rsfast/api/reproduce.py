@@ -47,6 +47,7 @@ def reproduce(
         "notes": experiment.notes(),
         "comparable": not experiment.departures(),
         "plan": work,
+        "columns": [each.name for each in experiment.columns],
         "rows": [],
     }
     _show(result)

@@ -6,7 +6,7 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from rsfast.api.arguments import Data, Models, model_list, model_name
+from rsfast.api.arguments import Data, Models, Sources, model_list, model_name, source_list
 from rsfast.data.dataset import open_dataset
 from rsfast.models.classifier import Protocol
 from rsfast.recipes import distill as slt
@@ -38,19 +38,26 @@ class Options(TypedDict, total=False):
     out: Path | str
 
 
+class LabelOptions(Options, total=False):
+    """Those of `train`, `teach` and `distill`."""
+
+    labels_per_class: int
+    folds: int
+
+
 def train(
-    data: Data = None, *, model: str | Path, recipe: str = FAST.name, **options: Unpack[Options]
+    data: Data = None, *, model: str | Path, recipe: str = FAST.name, **options: Unpack[LabelOptions]
 ) -> Run:
     """Train one model."""
-    setup, overrides, out = _prepare(data, options)
+    setup, overrides, out = _prepare(data, options, LabelOptions)
     return single.train(setup, overrides.apply(recipe), model_name(model), out)
 
 
 def teach(
-    data: Data = None, *, teachers: Models = None, recipe: str = FAST.name, **options: Unpack[Options]
+    data: Data = None, *, teachers: Models = None, recipe: str = FAST.name, **options: Unpack[LabelOptions]
 ) -> Run:
     """Train the teachers and weight them into an ensemble, which `distill` then uses."""
-    setup, overrides, out = _prepare(data, options)
+    setup, overrides, out = _prepare(data, options, LabelOptions)
     run = slt.teach(setup, overrides.apply(recipe), model_list(teachers), out)
     remember_teachers(setup, recipe, run)
     return run
@@ -59,14 +66,20 @@ def teach(
 def distill(
     data: Data = None,
     *,
-    student: str | Path,
+    student: str | Path | None = None,
     teachers: Models = None,
+    unlabelled: Sources = (),
     recipe: str = FAST.name,
-    **options: Unpack[Options],
+    **options: Unpack[LabelOptions],
 ) -> Run:
-    """Train the teachers that are lacking, then the student."""
-    setup, overrides, out = _prepare(data, options)
-    return slt.distill(setup, overrides.apply(recipe), model_name(student), model_list(teachers), out)
+    """Make the teacher if it is lacking, then train the student on the labelled and the unlabelled tiles."""
+    setup, overrides, out = _prepare(data, options, LabelOptions)
+    overrides.apply(recipe)  # so that a bad setting fails before the pool is read
+    setup = setup.with_unlabelled(source_list(unlabelled))
+    suited = overrides.apply(recipe, with_pool=len(setup.learnt.unlabelled) > 0)
+    return slt.distill(
+        setup, suited, None if student is None else model_name(student), model_list(teachers), out
+    )
 
 
 def two_speed(data: Data = None, *, slow: str | Path = schedule.SLOW, **options: Unpack[Options]) -> Run:
@@ -81,15 +94,15 @@ def update(model: str | Path, data: Data = None, *, major: bool = False, **optio
     return updating.update(setup, overrides, Path(model), major, out)
 
 
-def _prepare(data: Data, options: Options) -> tuple[Setup, Overrides, Path | None]:
-    fields, overrides, out = sort_options(options)
+def _prepare(data: Data, options: Options, known: type = Options) -> tuple[Setup, Overrides, Path | None]:
+    fields, overrides, out = sort_options(options, known)
     fields["runtime"] = fields["runtime"].with_all_ranks()
     return Setup(open_dataset(data), **fields), overrides, out
 
 
-def sort_options(options: Options) -> tuple[dict[str, Any], Overrides, Path | None]:
+def sort_options(options: Options, known: type = Options) -> tuple[dict[str, Any], Overrides, Path | None]:
     """Those that are fields of a `Setup`, those that change a recipe, and the output folder."""
-    if unknown := options.keys() - Options.__annotations__.keys():
+    if unknown := options.keys() - known.__annotations__.keys():
         raise TypeError(f"Unknown options {sorted(unknown)}. Recipe fields go in set={{...}}.")
     given: dict[str, Any] = {name: value for name, value in _plain(options).items() if value is not None}
     overrides = Overrides(

@@ -23,13 +23,14 @@ def convert(
     bands: BandsOption = None,
     format: FormatOption = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Go on without unusable images.")] = False,
+    unlabelled: Annotated[bool, typer.Option("--unlabelled", help="The images have no classes.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Decode labelled images once, into a dataset that trains fast."""
+    """Decode images once, into a dataset that trains fast."""
     from rsfast.api import data as api
 
     options = given(source=source, name=name, size=size, bands=bands, format=format)
-    data = api.convert(dataset, skip_bad=skip_bad, **options)
+    data = api.convert(dataset, skip_bad=skip_bad, unlabelled=unlabelled, **options)
     print_summary(api.summarise_dataset(data), as_json)
 
 
@@ -66,8 +67,9 @@ def print_dataset(about: dict[str, Any]) -> None:
 def _headline(about: dict[str, Any]) -> str:
     height, width, _ = about["shape"]
     skipped = f" ({about['skipped']:,} skipped)" if about["skipped"] else ""
+    classes = f"in {len(about['classes'])} classes" if about["classes"] else "without labels"
     return (
-        f"{about['name']}: {about['samples']:,} images{skipped} in {len(about['classes'])} classes, "
+        f"{about['name']}: {about['samples']:,} images{skipped} {classes}, "
         f"{width}x{height} px, {about['dtype']} ({', '.join(about['bands'])})\n"
         f"Stored for {about['format']} in {about['path']}"
     )

@@ -7,7 +7,20 @@ from contextlib import contextmanager
 
 import typer
 
-from rsfast.cli import bench, chips, data, doctor, export, info, map, models, report, reproduce, training
+from rsfast.cli import (
+    bench,
+    chips,
+    data,
+    doctor,
+    export,
+    info,
+    map,
+    models,
+    report,
+    reproduce,
+    suggest,
+    training,
+)
 from rsfast.runtime.errors import RsfastError
 
 app = typer.Typer(
@@ -29,6 +42,7 @@ for command in (
     training.update,
     models.evaluate,
     models.predict,
+    suggest.suggest,
     map.map,
     export.export,
     report.report,

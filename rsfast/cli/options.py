@@ -22,7 +22,9 @@ PrecisionOption = Annotated[
 
 _TRAINING_OPTIONS = {
     "data": DataOption,
-    "train_ratio": Annotated[float | None, Option(help="The share of each class to train on.")],
+    "train_ratio": Annotated[
+        float | None, Option(help="The share of each class to train on. 1 scores by cross-validation.")
+    ],
     "epochs": Annotated[int | None, Option(help="For every stage that has to be trained.")],
     "batch_size": Annotated[int | None, Option(help="Images in each step.")],
     "seed": Annotated[int | None, Option(help="Of first weights, order and augmentation.")],

@@ -36,7 +36,8 @@ def print_scores(results: Mapping[Any, Mapping[str, Any]], protocol: str | None)
     for name, result in results.items():
         seconds = f"{result['training_seconds']:,.0f}" if "training_seconds" in result else ""
         scores = (per_cent(result["test"][key]) for key in names)
-        rows.append([name, *scores, result["test"]["samples"], *[seconds] * timed])
-    print_table(["", *names.values(), "test images", *["training, s"] * timed], rows)
+        interval = " to ".join(map(per_cent, result["test"].get("interval", ())))
+        rows.append([name, *scores, interval, result["test"]["samples"], *[seconds] * timed])
+    print_table(["", *names.values(), "OA's 95% interval", "test images", *["training, s"] * timed], rows)
     if protocol == "paper":
         print("Paper protocol: choices are made on the test set, so these scores may flatter.")

@@ -17,39 +17,58 @@ if TYPE_CHECKING:
 MODEL_HELP = "A short name (b0, b1, mbv2, ..), a timm name or an rsfast model file."
 RecipeOption = Annotated[str | None, Option(help="fast, or a paper's settings: slt, fst, hscnn or vit.")]
 TeachersOption = Annotated[
-    str | None, Option(metavar="M,..", help="Models, the first of which takes alpha; or heavy.")
+    str | None,
+    Option(metavar="M,..", help="dinov2, frozen:NAME, heavy, or models to train. The first takes alpha."),
 ]
+LabelsOption = Annotated[int | None, Option(help="Keep only this many training labels of each class.")]
+FoldsOption = Annotated[int | None, Option(help="Train on every label, and score by this many folds.")]
 
 
 @with_training_options
 def train(
     model: Annotated[str, Option(help=MODEL_HELP)],
     recipe: RecipeOption = None,
+    labels_per_class: LabelsOption = None,
+    folds: FoldsOption = None,
     as_json: JsonFlag = False,
     **options: Any,
 ) -> None:
     """Train one model."""
-    print_run(rsfast.train(model=model, **given(recipe=recipe), **options), as_json)
+    options |= given(recipe=recipe, labels_per_class=labels_per_class, folds=folds)
+    print_run(rsfast.train(model=model, **options), as_json)
 
 
 @with_training_options
 def teach(
-    teachers: TeachersOption = None, recipe: RecipeOption = None, as_json: JsonFlag = False, **options: Any
+    teachers: TeachersOption = None,
+    recipe: RecipeOption = None,
+    labels_per_class: LabelsOption = None,
+    folds: FoldsOption = None,
+    as_json: JsonFlag = False,
+    **options: Any,
 ) -> None:
     """Train the teachers and weight them into an ensemble."""
-    print_run(rsfast.teach(**given(teachers=teachers, recipe=recipe), **options), as_json)
+    options |= given(recipe=recipe, labels_per_class=labels_per_class, folds=folds)
+    print_run(rsfast.teach(teachers=teachers, **options), as_json)
 
 
 @with_training_options
 def distill(
-    student: Annotated[str, Option(help=MODEL_HELP)],
+    student: Annotated[str | None, Option(help=f"{MODEL_HELP} By default one that suits the data.")] = None,
     teachers: TeachersOption = None,
+    unlabelled: Annotated[
+        list[str] | None,
+        Option(metavar="X", help="A folder, archive, scene or dataset to learn from too. May be repeated."),
+    ] = None,
     recipe: RecipeOption = None,
+    labels_per_class: LabelsOption = None,
+    folds: FoldsOption = None,
     as_json: JsonFlag = False,
     **options: Any,
 ) -> None:
-    """Train the teachers that are lacking, then a small student."""
-    print_run(rsfast.distill(student=student, **given(teachers=teachers, recipe=recipe), **options), as_json)
+    """Have a large teacher train a small student, on a few labels and any unlabelled tiles."""
+    options |= given(recipe=recipe, labels_per_class=labels_per_class, folds=folds)
+    print_run(rsfast.distill(student=student, teachers=teachers, unlabelled=unlabelled, **options), as_json)
 
 
 @with_training_options
@@ -86,7 +105,17 @@ def print_run(run: "Run", as_json: bool) -> None:
         return
     record = run.record
     print_scores({name: each.as_json() for name, each in _named_records(record).items()}, record.protocol)
-    facts = {"Alpha": record.alpha, "Weight": record.weight, "Version": record.version, "Model": run.model}
+    if record.cross_validated:
+        print(f"These are the {record.cross_validated}'s scores over {len(record.folds)} folds.")
+        if record.teacher and record.cross_validated == "teacher":
+            print("To score the student itself, add --folds 5.")
+    facts = {
+        "Unlabelled tiles": record.unlabelled or None,
+        "Alpha": record.alpha if len(record.members) > 1 else None,
+        "Weight": record.weight,
+        "Version": record.version,
+        "Model": run.model,
+    }
     print(*(f"{name}: {fact}" for name, fact in facts.items() if fact is not None), sep="\n")
 
 
@@ -99,6 +128,10 @@ def _named_records(record: "Record") -> dict[str | None, "Record"]:
             for images, tests in record.comparison.items()
             for age, test in tests.items()
         }
+    if len(record.members) == 1:
+        return {record.members[0].name: record}
+    if record.teacher and record.cross_validated == "teacher":
+        return {"teacher": record.teacher}
     records = {member.name: member for member in record.members}
     if record.teacher:
         records["teacher"] = record.teacher

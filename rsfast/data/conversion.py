@@ -13,6 +13,7 @@ import xxhash
 
 from rsfast.data.catalogue import USUAL_TRAIN_RATIO, Entry
 from rsfast.data.dataset import FORMAT_VERSION, SAMPLES, Dataset, fingerprint, write_manifest
+from rsfast.data.footprints import footprints_of
 from rsfast.data.labels import class_names
 from rsfast.data.neighbours import relate_tiles
 from rsfast.data.parallel import try_each
@@ -42,6 +43,7 @@ class Converted(NamedTuple):
     checksum: int  # of the payload
     has_gaps: bool
     grid: Grid | None
+    source_side: int
 
 
 class Stored(NamedTuple):
@@ -54,6 +56,7 @@ class Stored(NamedTuple):
     grids: list[Grid | None]
     nodata: float | None
     pixel_metres: float | None
+    source_side: int  # the usual longer side before resizing
     skipped: list[str]
 
 
@@ -76,8 +79,9 @@ def convert_listing(
         with closing(WRITERS[format](folder, layout, len(listing.samples))) as writer:
             stored = _store(listing.samples, layout, writer, skip_bad)
             classes = listing.classes or class_names([sample.label for sample in stored.samples])
+            classes = classes if listing.labelled else ()
             table = _table(stored, classes)
-            if not entry:  # a published dataset keeps its published kind of split
+            if listing.labelled and not entry:  # a published dataset keeps its published kind of split
                 table |= relate_tiles(stored.grids, table["groups"])
             writer.finish(table["labels"])
         np.savez(
@@ -86,6 +90,7 @@ def convert_listing(
             **table,
             stored_hashes=stored.stored_hashes,
             checksums=stored.checksums,
+            footprints=footprints_of(stored.grids),
         )
 
         meaning = {
@@ -106,6 +111,7 @@ def convert_listing(
             **meaning,
             "units": layout.units,
             "pixel_metres": stored.pixel_metres,
+            "source_side": stored.source_side,
             "content_hash": xxhash.xxh3_128_hexdigest(b"".join(map(bytes, content))),
             "files": {path.name: fingerprint(path) for path in sorted(folder.iterdir())},
             "skipped": [*listing.skipped, *stored.skipped],
@@ -134,10 +140,11 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
             writer.checksum(payload, stored_hash),
             has_gaps,
             image.grid,
+            max(image.values.shape[:2]),
         )
 
     hashes = np.zeros((3, len(samples)), np.uint64)
-    usable = np.ones(len(samples), bool)
+    usable, sides = np.ones(len(samples), bool), np.zeros(len(samples), int)
     problems: dict[str, RsfastError] = {}
     grids: list[Grid | None] = [None] * len(samples)
     has_gaps = False
@@ -152,7 +159,8 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
                 continue
             writer.add(index, result.payload)
             hashes[:, index] = result.source_hash, result.stored_hash, result.checksum
-            grids[index], has_gaps = result.grid, has_gaps or result.has_gaps
+            grids[index], sides[index] = result.grid, result.source_side
+            has_gaps = has_gaps or result.has_gaps
             if index % measure_every == 0:
                 sizes.append(_stored_metres(result.grid, layout))
 
@@ -164,8 +172,9 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
     source_hashes, stored_hashes, checksums = hashes[:, usable]
     kept, grids = list(compress(samples, usable)), list(compress(grids, usable))
     nodata = layout.gap if has_gaps and not math.isnan(layout.gap or 0) else None
+    metres, side = typical_metres(sizes), int(np.median(sides[usable]))
     return Stored(
-        kept, source_hashes, stored_hashes, checksums, grids, nodata, typical_metres(sizes), sorted(problems)
+        kept, source_hashes, stored_hashes, checksums, grids, nodata, metres, side, sorted(problems)
     )
 
 

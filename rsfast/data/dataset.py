@@ -54,12 +54,13 @@ class Dataset:
         self.nodata: float | None = manifest["nodata"]
         self.units = Units(*map(tuple, manifest["units"])) if "units" in manifest else None
         self.pixel_metres: float | None = manifest.get("pixel_metres")  # of a stored pixel, on the ground
+        self.source_side: int = manifest.get("source_side", max(self.shape[:2]))  # before resizing
         self.default_train_ratio: float = manifest["default_train_ratio"]
         self.content_hash: str = manifest["content_hash"]
         self.paths: tuple[str, ...] = tuple(manifest["paths"])
         self.skipped: tuple[str, ...] = tuple(manifest["skipped"])
         with np.load(path / SAMPLES) as samples:
-            self.labels: np.ndarray = samples["labels"]
+            self.labels: np.ndarray = samples["labels"]  # -1 for none
             self.hashes: np.ndarray = samples["hashes"]  # of each image as decoded, before any change
             self.stored_hashes: np.ndarray = samples.get("stored_hashes", self.hashes)
             self.parts: np.ndarray = samples["parts"]  # an index into PARTS, or -1 if it came unsplit
@@ -67,6 +68,7 @@ class Dataset:
             # Where georeferenced tiles lie close together: see `relate_tiles`.
             self.blocks: np.ndarray = samples.get("blocks", np.full(len(self.labels), -1))
             self.neighbours: np.ndarray = samples.get("neighbours", np.empty((3, 0), np.int64))
+            self.footprints: np.ndarray | None = samples.get("footprints")  # which version 1 lacks
             raw = samples.get("stored_hashes") if self.format == "ffcv" else None
             self._checksums: np.ndarray | None = samples.get("checksums", raw)
         self.layout = Layout(self.shape[:2], self.bands, self.dtype, self.source_bands)
@@ -76,6 +78,10 @@ class Dataset:
     def reference(self) -> str:
         """What `open_dataset` finds it by: its name in the home folder, and its path elsewhere."""
         return self.name if self.path.parent == datasets_folder() else str(self.path)
+
+    def require_labels(self) -> None:
+        if not self.classes:
+            raise RsfastError(f"'{self.name}' has no labels. Give it to `distill --unlabelled` or `suggest`.")
 
     def verify(self) -> None:
         """Read all that is stored, once, and refuse any image that is not as it was written."""
@@ -125,8 +131,14 @@ def list_datasets() -> list[str]:
     return sorted(name for name in names if not name.startswith("."))
 
 
+def is_dataset(name_or_path: str | Path) -> bool:
+    return str(name_or_path) in list_datasets() or all(
+        Path(name_or_path, file).expanduser().is_file() for file in (MANIFEST, SAMPLES)
+    )
+
+
 def open_dataset(name_or_path: str | Path | Dataset | None = None) -> Dataset:
-    """Open a converted dataset by name or by path; None means the only one."""
+    """Open a converted dataset by name or by path; None means the only one that has labels."""
     if isinstance(name_or_path, Dataset):
         return name_or_path
     path = _locate(name_or_path)
@@ -157,10 +169,14 @@ def fingerprint(path: Path) -> str:
     return digest.hexdigest()
 
 
+def _with_labels(names: list[str]) -> list[str]:
+    return [name for name in names if read_json(datasets_folder() / name / MANIFEST).get("classes")]
+
+
 def _locate(name_or_path: str | Path | None) -> Path:
     names = list_datasets()
-    if name_or_path is None and len(names) == 1:
-        name_or_path = names[0]
+    if name_or_path is None and len(usable := names if len(names) == 1 else _with_labels(names)) == 1:
+        name_or_path = usable[0]
     if str(name_or_path) in names:
         return datasets_folder() / str(name_or_path)
     if name_or_path is not None and (path := Path(name_or_path).expanduser()).joinpath(MANIFEST).is_file():

@@ -22,13 +22,10 @@ def relate_tiles(grids: Sequence[Grid | None], groups: np.ndarray) -> dict[str, 
     `neighbours` has three rows: a tile, another, and whether they overlap. `blocks` gives each tile of
     no group its patch of touching ground, or -1. A patch too large for one side is cut into squares.
     """
-    placed = {index: grid for index, grid in enumerate(grids) if grid}
-    claims = Counter(grid.transform for grid in placed.values())
-    most = max(2, PLACEHOLDER_SHARE * len(grids))
-    indices = np.array([index for index, grid in placed.items() if claims[grid.transform] <= most], np.int64)
-    if len(indices) < 2:
+    placed = truly_placed(grids)
+    if len(placed) < 2:
         return {}
-    low, high = _bounds([placed[index] for index in indices])
+    indices, (low, high) = np.array(list(placed)), _bounds(list(placed.values()))
     pairs = _near_pairs(low, high, groups[indices])
     if not pairs.size:
         return {}
@@ -37,16 +34,26 @@ def relate_tiles(grids: Sequence[Grid | None], groups: np.ndarray) -> dict[str, 
     return {"blocks": blocks, "neighbours": np.vstack([indices[pairs[:2]], pairs[2]])}
 
 
+def truly_placed(grids: Sequence[Grid | None]) -> dict[int, Grid]:
+    claims = Counter(grid.transform for grid in grids if grid)
+    most = max(2, PLACEHOLDER_SHARE * len(grids))
+    return {index: grid for index, grid in enumerate(grids) if grid and claims[grid.transform] <= most}
+
+
+def corners_of(grids: list[Grid]) -> tuple[np.ndarray, np.ndarray]:
+    """x and y, each with a row of four for every tile."""
+    table = np.array([(*each.transform[:6], *each[2:]) for each in grids])
+    a, b, c, d, e, f, width, height = table.T[..., None]
+    columns, rows = width * (0, 1, 1, 0), height * (0, 0, 1, 1)
+    return a * columns + b * rows + c, d * columns + e * rows + f
+
+
 def _bounds(grids: list[Grid]) -> tuple[np.ndarray, np.ndarray]:
     """In the tiles' own coordinates or, if they have several CRSs, in longitude and latitude."""
     from rasterio._err import CPLE_BaseError
     from rasterio.warp import transform
 
-    a, b, c, d, e, f, width, height = np.array([(*each.transform[:6], *each[2:]) for each in grids]).T[
-        ..., None
-    ]
-    columns, rows = width * (0, 1, 1, 0), height * (0, 0, 1, 1)
-    xs, ys = a * columns + b * rows + c, d * columns + e * rows + f
+    xs, ys = corners_of(grids)
     by_crs = defaultdict(list)
     for index, grid in enumerate(grids):
         by_crs[grid.crs].append(index)

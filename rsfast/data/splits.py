@@ -1,6 +1,6 @@
 """Splits that do not flatter: identical images, and the members of a group, stay on one side."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
 NOTICEABLE_SHARE = 0.05
+USUAL_FOLDS = 5
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class Split:
     train: np.ndarray  # sorted int64 indices, as are the others
     validation: np.ndarray
     test: np.ndarray
+    withheld: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # their labels go unused
+
+    def parts(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in PARTS}
 
 
 def make_split(
@@ -56,6 +61,44 @@ def make_split(
         train, validation = divide(data, train, 1 - validation_share, seed)
         train, validation = _apart(data, train, validation, _overlapping(data))
     return Split(train, validation, test)
+
+
+def with_few_labels(data: Dataset, split: Split, per_class: int, seeds: tuple[int, ...]) -> Split:
+    """Only `per_class` training images of each class keep their labels."""
+    shuffled = np.random.default_rng(seeds).permutation(split.train)
+    by_class = [shuffled[data.labels[shuffled] == label][:per_class] for label in range(len(data.classes))]
+    if scarce := [name for name, each in zip(data.classes, by_class, strict=True) if len(each) < per_class]:
+        note(f"These classes have fewer than {per_class} training images: {', '.join(scarce)}.")
+    kept = np.sort(np.concatenate(by_class))
+    return replace(split, train=kept, withheld=np.setdiff1d(split.train, kept))
+
+
+def make_folds(data: Dataset, split: Split, count: int | None, seed: int) -> list[Split]:
+    """Each training image of `split` is tested in one fold, whose training images are kept apart from it."""
+    family = families(data)
+    units = len(np.unique(family[split.train]))
+    if not 2 <= (count := count or min(USUAL_FOLDS, units)) <= units:
+        raise RsfastError(
+            f"Cross-validation takes at least two folds, each with a labelled image or group of its own. "
+            f"{data.name} has {units} for {count} folds. Add labels, or change --folds."
+        )
+    folds, rest = [], split.train
+    for left in range(count, 0, -1):
+        if len(np.unique(family[rest])) > left > 1:
+            rest, test = divide(data, rest, 1 - 1 / left, seed)
+        else:
+            going = family[rest] == family[rest[0]] if left > 1 else np.ones(len(rest), bool)
+            rest, test = rest[~going], rest[going]
+        train, withheld = (
+            each[~(np.isin(family[each], family[test]) | _beside(each, test, data.neighbours[:2]))]
+            for each in (split.train, split.withheld)
+        )
+        if len(train) < 2:
+            raise RsfastError(f"A fold of {data.name} leaves fewer than two images to train on. Add labels.")
+        folds.append(Split(train, train[:0], test, withheld))
+        if not len(rest):
+            break
+    return folds
 
 
 def has_own_split(data: Dataset) -> bool:

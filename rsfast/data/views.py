@@ -8,7 +8,8 @@ import numpy as np
 import xxhash
 
 from rsfast.data.dataset import Dataset
-from rsfast.imagery.bands import band_key
+from rsfast.data.pool import Pool
+from rsfast.imagery.bands import bands_by_name
 from rsfast.imagery.fitting import Layout, fit
 from rsfast.imagery.ground import typical_metres
 from rsfast.imagery.image import Image, valid
@@ -60,15 +61,15 @@ class CombinedDataset(Dataset):
 
 def fitted_dataset(data: Dataset, layout: Layout) -> Dataset:
     """`data` as `predict` would fit its images, but for their size: resizing twice would blur them."""
-    spelled = {band_key(band): band for band in data.bands}
-    bands = tuple(spelled.get(band_key(band), "") for band in layout.bands)
-    numbered_alike = data.source_bands == layout.source_bands or not any(map(str.isdigit, bands))
+    numbered_alike = data.source_bands == layout.source_bands or not any(map(str.isdigit, layout.bands))
+    by_name = bands_by_name(layout.bands, data.bands, named=True)
+    bands = tuple(data.bands[by_name[at]] if at in by_name else band for at, band in enumerate(layout.bands))
     has_other_gaps = layout.gap is not None and data.nodata not in (None, layout.gap)
     has_other_units = None not in (layout.units, data.units) and layout.units != data.units
-    differs = (bands, layout.dtype) != (data.bands, data.dtype) or has_other_gaps or has_other_units
-    if not (differs and all(bands) and numbered_alike):
+    differs = (layout.bands, layout.dtype) != (data.bands, data.dtype) or has_other_gaps or has_other_units
+    if not (differs and {*bands} <= {*data.bands} and numbered_alike):
         return data
-    layout = replace(layout, size=data.layout.size, bands=bands, source_bands=data.bands)
+    names, layout = layout.bands, replace(layout, size=data.layout.size, bands=bands, source_bands=data.bands)
 
     def read(index: int) -> np.ndarray:
         values = data.store.read(index)
@@ -79,17 +80,33 @@ def fitted_dataset(data: Dataset, layout: Layout) -> Dataset:
         except RsfastError as error:
             raise RsfastError(f"'{data.name}' does not suit the model: {error}") from error
 
-    view = Dataset.__new__(Dataset)
-    vars(view).update(
-        vars(data),
-        format="fitted",
-        units=layout.units,
-        verify=data.verify,
-        _checksums=None,
+    shape = {"bands": names, "dtype": layout.dtype, "shape": layout.shape}
+    return view_of(data, "fitted", store=_Store(read), units=layout.units, layout=layout, **shape)
+
+
+def with_pool(data: Dataset, labelled: np.ndarray, pool: Pool | None, chosen: np.ndarray) -> Dataset:
+    """`data`, with labels only at `labelled`, and then the chosen tiles of `pool`."""
+    labels = np.full(len(data) + len(chosen), -1)
+    labels[labelled] = data.labels[labelled]
+    if pool is None:
+        return view_of(data, data.format, labels=labels)
+
+    def read(index: int) -> np.ndarray:
+        return data.store.read(index) if index < len(data) else pool.pixels[chosen[index - len(data)]]
+
+    return view_of(
+        data,
+        "pooled",
         store=_Store(read),
-        layout=layout,
+        labels=labels,
+        hashes=np.append(data.hashes, pool.hashes[chosen]),
+        stored_hashes=np.append(data.stored_hashes, pool.stored_hashes[chosen]),
     )
-    view.bands, view.dtype, view.shape = layout.bands, layout.dtype, layout.shape
+
+
+def view_of(data: Dataset, format: str, **changes: Any) -> Dataset:
+    view = Dataset.__new__(Dataset)
+    vars(view).update(vars(data), format=format, verify=data.verify, _checksums=None, **changes)
     return view
 
 

@@ -11,6 +11,7 @@ from rsfast.benchmarks.subjects import subject
 from rsfast.experiments.jobs import Training
 from rsfast.inference.engine import PIXELS_PER_BATCH
 from rsfast.inference.probes import random_images
+from rsfast.recipes.frozen import is_frozen
 from rsfast.runtime.device import Runtime
 from rsfast.runtime.timing import typical_seconds
 
@@ -29,7 +30,7 @@ def plan(trainings: Iterable[Training]) -> list[dict[str, Any]]:
                 "teachers": training.teachers,
                 "dataset": setup.data.name,
                 "seed": setup.seed,
-                "images": len(setup.split.train),
+                "images": len(setup.learnt.indices),
                 "epochs": sum(stage.epochs for stage in stages),
                 "finished": finished,
                 "seconds": 0.0 if finished else _seconds(training),
@@ -41,10 +42,9 @@ def plan(trainings: Iterable[Training]) -> list[dict[str, Any]]:
 def _seconds(training: Training) -> float:
     setup, recipe = training.setup, training.recipe
     side = recipe.input_side(round((setup.data.shape[0] * setup.data.shape[1]) ** 0.5), setup.pretrained)
-    own, *teachers = (
-        seconds_per_image(name, side, setup.runtime) for name in (training.model, *training.teachers)
-    )
-    images, tests = len(setup.split.train), len(setup.split.test)
+    live = [name for name in training.teachers if not is_frozen(name)]
+    own, *teachers = (seconds_per_image(name, side, setup.runtime) for name in (training.model, *live))
+    images, tests = len(setup.learnt.indices), len(setup.split.test)
     seconds = 0.0
     for stage in setup.stages(recipe):
         seconds += (

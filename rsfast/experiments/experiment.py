@@ -10,6 +10,7 @@ from typing import Any
 from rsfast.benchmarks import inference
 from rsfast.data.catalogue import CATALOGUE
 from rsfast.data.dataset import Dataset, list_datasets, open_dataset
+from rsfast.experiments import variants
 from rsfast.experiments.cost import plan, seconds_per_image
 from rsfast.experiments.jobs import Ensemble, Job, Training
 from rsfast.experiments.pipeline import Column, Pipeline, Row
@@ -46,10 +47,13 @@ class Experiment:
         own, ratio = self.pipeline.columns, self.setup_fields.get("train_ratio")
         if all(row.command == "bench" for row in self.rows):
             return own
+        own = [each for each in own if any(map(each.has, self.rows))]
         if not own[0].data:
             name = open_dataset(self.data).name
             return [replace(each, data=name, train_ratio=ratio or each.train_ratio) for each in own]
         on_data = [each for each in own if self.data is None or each.data == self.data.name]
+        if self.data and not on_data and own[0].labels_per_class:
+            return [replace(own[0], data=self.data.name, train_ratio=ratio or own[0].train_ratio, title="")]
         if self.data and not on_data:
             return [Column(self.data.name, ratio)]
         at_ratio = [each for each in on_data if ratio in (None, each.train_ratio)]
@@ -108,13 +112,14 @@ class Experiment:
         figures: dict[tuple[str, str], list[float]] = {}
         for column in self.columns:
             for seed in self.seed_list:
-                for row in self.rows:
+                for row in filter(column.has, self.rows):
                     figures.setdefault((row.name, column.name), []).append(self._figure(row, column, seed))
                 self._setups.clear()  # each holds a loader, and that a copy of the data on the GPU
         return [
             self._cell(row, column, figures[row.name, column.name])
             for row in self.rows
             for column in self.columns
+            if column.has(row)
         ]
 
     def departures(self) -> list[str]:
@@ -133,7 +138,7 @@ class Experiment:
             "other epochs": overrides.epochs is not None,
             "other settings": overrides.batch_size is not None or bool(overrides.set),
             "random first weights": not given.get("pretrained", True),
-            "the honest protocol": given.get("protocol") == "honest",
+            "the honest protocol": given.get("protocol") == "honest" != self.pipeline.protocol,
             "fewer seeds": len(self.seed_list) < self.pipeline.seeds,
             "times scaled up from fewer images": self.images < inference.TABLE_IMAGES,
         }
@@ -148,7 +153,7 @@ class Experiment:
             (f"{shares} in per cent; " if trains else "Seconds; ")
             + (f"mean and sample deviation of {count} runs." if count > 1 else "one run.")
         ]
-        if trains and self.setup_fields.get("protocol", "paper") == "paper":
+        if trains and self.setup_fields.get("protocol", self.pipeline.protocol) == "paper":
             notes.append("Paper protocol: choices are made on the test set.")
         if reasons := self.departures():
             notes.append(f"This does not compare with the paper, because of {', '.join(reasons)}.")
@@ -158,7 +163,11 @@ class Experiment:
         """Each once, though several rows may rest on it, in the order that they run."""
         rows = [row for row in self.rows if row.command != "bench"]
         jobs = (
-            self._job(row, column, seed) for column in self.columns for seed in self.seed_list for row in rows
+            self._job(row, column, seed)
+            for column in self.columns
+            if column.variant != "suggested"  # whose labels are not known before another column has run
+            for seed in self.seed_list
+            for row in filter(column.has, rows)
         )
         return list({each.key(): each for job in jobs for each in job.trainings()}.values())
 
@@ -166,13 +175,27 @@ class Experiment:
         return self.data or open_dataset(column.data)
 
     def _job(self, row: Row, column: Column, seed: int) -> Job:
+        overrides = Overrides(set=column.set).then(self.overrides)
         if (column.name, seed) not in self._setups:
-            fields: dict[str, Any] = (
-                {"protocol": "paper", "split_seed": seed} | self.setup_fields | {"seed": seed}
-            )
-            fields["train_ratio"] = None if "split_lists" in fields else column.train_ratio
-            self._setups[column.name, seed] = Setup(self._dataset(column), **fields)
-        return Job(row, self._setups[column.name, seed], Overrides(set=column.set).then(self.overrides))
+            self._setups[column.name, seed] = self._setup(column, seed, overrides)
+        return Job(row, self._setups[column.name, seed], overrides)
+
+    def _setup(self, column: Column, seed: int, overrides: Overrides) -> Setup:
+        own = {"protocol": self.pipeline.protocol, "split_seed": 0 if self.pipeline.one_split else seed}
+        fields: dict[str, Any] = own | self.setup_fields | {"seed": seed}
+        fields["train_ratio"] = None if "split_lists" in fields else column.train_ratio
+        setup = Setup(self._dataset(column), labels_per_class=column.labels_per_class, **fields)
+        match column.variant:
+            case "skewed":
+                return variants.skewed(setup)
+            case "foreign":
+                return variants.foreign(setup)
+            case "random":
+                return variants.with_random_labels(setup)
+            case "suggested":
+                student = Job(Row("student", "distill", teachers=""), setup, overrides).run()
+                return variants.with_suggested_labels(setup, student)
+        return setup
 
     def _figure(self, row: Row, column: Column, seed: int) -> float:
         if row.command != "bench":

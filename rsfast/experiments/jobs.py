@@ -1,12 +1,14 @@
 """One cell of a table for one seed, and the trainings that it rests on."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from rsfast.experiments.pipeline import Row
 from rsfast.models.model_file import names_a_file
 from rsfast.recipes import distill as slt
 from rsfast.recipes import single, two_speed
+from rsfast.recipes.frozen import is_frozen
 from rsfast.recipes.overrides import Overrides
 from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.setup import Setup
@@ -74,21 +76,27 @@ class Job:
                 Training(shares[number - 1], slow, row.model or two_speed.SLOW)
                 for number in two_speed.SLOW_INCREMENTS
             ]
+        model = row.model or slt.usual_student(setup.with_unlabelled())
         if row.command in ("train", "member"):
-            return [Training(setup, self._recipe(), row.model)]
+            return [Training(setup, self._recipe(), model)]
         ensemble = self._ensemble()
         members = [
             Training(setup, ensemble.recipe.for_teachers(), name)
             for name in ensemble.members
-            if not names_a_file(name)
+            if not is_frozen(name) and not names_a_file(name)
         ]
         if row.command == "teach":
             return members
-        return [*members, Training(setup, self._recipe(), row.model, ensemble)]
+        return [*members, Training(self._own_setup, self._recipe(), model, ensemble)]
+
+    @cached_property
+    def _own_setup(self) -> Setup:
+        uses_unlabelled = self.row.command in ("teach", "distill") and self.row.unlabelled
+        return self.setup.with_unlabelled() if uses_unlabelled else self.setup
 
     def figure(self) -> float:
         """Run what is lacking, and return the row's score."""
-        run = self._run()
+        run = self.run()
         found: Any = run.metrics
         try:
             for key in self.row.score.split("."):
@@ -97,7 +105,7 @@ class Job:
         except (LookupError, TypeError, ValueError):
             raise RsfastError(f"The metrics of {run.path} hold no number at '{self.row.score}'.") from None
 
-    def _run(self) -> Run:
+    def run(self) -> Run:
         row, setup = self.row, self.setup
         if row.command == "two-speed":
             return two_speed.two_speed(setup, self._own_overrides(), row.model or two_speed.SLOW)
@@ -107,10 +115,13 @@ class Job:
         return replace(self.overrides, set=self.overrides.set | self.row.set)
 
     def _recipe(self) -> Recipe:
-        recipe = self._own_overrides().apply(self.row.recipe)
+        recipe = self._own_overrides().apply(self.row.recipe, len(self._own_setup.learnt.unlabelled) > 0)
         return recipe.for_teachers() if self.row.command == "member" else recipe
 
     def _ensemble(self) -> Ensemble:
         overrides = self._own_overrides() if self.row.command == "teach" else self.overrides
-        members = slt.member_names(self.row.teachers.split(","))
-        return Ensemble(self.setup, overrides.apply(self.row.recipe), tuple(members))
+        recipe, named = overrides.apply(self.row.recipe), self.row.teachers
+        members = slt.member_names(
+            named.split(",") if named else slt.usual_teachers(self.setup.with_unlabelled(), recipe)
+        )
+        return Ensemble(slt.for_teaching(self._own_setup, members), recipe, tuple(members))

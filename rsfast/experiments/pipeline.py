@@ -1,16 +1,19 @@
-"""A pipeline: one of the papers' tables, as a TOML file of rows, columns and published figures."""
+"""A pipeline: a table of experiments, as a TOML file of rows, columns and published figures."""
 
 import tomllib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+from rsfast.models.classifier import Protocol
 from rsfast.runtime.errors import RsfastError
 from rsfast.training.settings import Count, Validated
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the files inside the package, and a checkout beside it.
 FOLDER = _PACKAGE / "pipelines" if (_PACKAGE / "pipelines").is_dir() else _PACKAGE.parent / "pipelines"
+
+Variant = Literal["plain", "skewed", "foreign", "random", "suggested"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,16 @@ class Column:
     train_ratio: float | None = None
     set: dict[str, Any] = field(default_factory=dict)
     title: str = ""
+    labels_per_class: int | None = None
+    variant: Variant = "plain"
+    rows: list = field(default_factory=list)  # the names of those that it has, if not all
+
+    def __post_init__(self) -> None:
+        if self.variant not in get_args(Variant) or (self.variant != "plain" and not self.labels_per_class):
+            raise RsfastError(f"a variant is one of {', '.join(get_args(Variant))}, with labels_per_class.")
+
+    def has(self, row: "Row") -> bool:
+        return not self.rows or row.name in self.rows
 
     @property
     def name(self) -> str:
@@ -32,8 +45,11 @@ class Row(Validated):
     name: str
     command: Literal["train", "member", "teach", "distill", "two-speed", "bench"]
     recipe: str = "fast"
-    model: str = ""
-    teachers: str = "teacher"
+    model: str = ""  # `distill` chooses one if none is given
+    teachers: str = "teacher"  # and these, if they are empty
+    unlabelled: bool = (
+        True  # whether teachers and students learn from the tiles whose labels a column withholds
+    )
     set: dict = field(default_factory=dict)
     score: str = "test.oa"  # a path into the run's metrics
     unit: Literal["%", "s"] = "%"
@@ -47,6 +63,8 @@ class Pipeline(Validated):
     seeds: Count
     columns: list
     rows: list
+    protocol: Protocol = "paper"
+    one_split: bool = False  # the seeds share the split, and differ in the labels that they draw from it
 
 
 def pipeline_names() -> list[str]:

@@ -27,11 +27,15 @@ def grid(result: dict[str, Any]) -> list[list[str]]:
     """The header, then a line for each row: mean ± deviation, and the paper's figure where there is one."""
     cells = {(each["row"], each["column"]): each for each in result["rows"]}
     rows, columns = (list(dict.fromkeys(key[axis] for key in cells)) for axis in (0, 1))
+    columns = result.get("columns", columns)  # the first row may lack some
     with_paper = any(each["paper"] is not None for each in cells.values())
     lines = [["", *(title for column in columns for title in [column, "paper"][: 1 + with_paper])]]
     for row in rows:
         line = [row]
-        for each in (cells[row, column] for column in columns):
+        for each in (cells.get((row, column)) for column in columns):
+            if not each:
+                line += [""] * (1 + with_paper)
+                continue
             scale, unit = (100, "") if each["unit"] == "%" else (1, " s")
             deviation = "" if each["deviation"] is None else f" ± {scale * each['deviation']:.2f}"
             line.append(f"{scale * each['mean']:.2f}{deviation}{unit}")

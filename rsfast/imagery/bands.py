@@ -6,6 +6,7 @@ from rsfast.runtime.errors import RsfastError
 
 RGB = ("red", "green", "blue")
 GREY = ("grey",)
+SENTINEL_2_RGB = ("B04", "B03", "B02")
 ALPHA = "alpha"
 TAGGED_UNASKED = (*RGB, "4")  # by GDAL, in a file of four 8-bit bands
 _COLOURS = {each: name for name in RGB for each in (name, name[0])} | dict.fromkeys(
@@ -32,11 +33,20 @@ def is_known_band(band: str) -> bool:
     return bool(re.fullmatch(r"b\d+a?", key := band_key(band))) or key in _COLOURS.values()
 
 
+def shown_bands(bands: tuple[str, ...]) -> list[int]:
+    """True colour where the names allow; otherwise the first three bands, or the first as grey."""
+    keys = _keys(bands)
+    for names in (RGB, SENTINEL_2_RGB):
+        if all(band_key(name) in keys for name in names):
+            return [keys.index(band_key(name)) for name in names]
+    return [0, 1, 2] if len(bands) >= 3 else [0, 0, 0]
+
+
 def match_bands(
     bands: tuple[str, ...], named: bool, wanted: tuple[str, ...], source: tuple[str, ...], eight_bit: bool
 ) -> list[int]:
     """The position in `bands` of each wanted one. `source` is what a file without names is taken to hold."""
-    by_name = _by_name(source, bands, named)
+    by_name = bands_by_name(source, bands, named)
     if all(source.index(band) in by_name for band in wanted) and not (eight_bit and source == TAGGED_UNASKED):
         return [by_name[source.index(band)] for band in wanted]
     opaque = [band for band in bands if band != ALPHA]
@@ -62,7 +72,7 @@ def match_bands(
     return [positions[source.index(band)] for band in wanted]
 
 
-def _by_name(source: tuple[str, ...], bands: tuple[str, ...], named: bool) -> dict[int, int]:
+def bands_by_name(source: tuple[str, ...], bands: tuple[str, ...], named: bool) -> dict[int, int]:
     """For each of `source` that `bands` has under any name, its position in both."""
     matches: dict[int, int] = {}
     for keys_of in (_keys, _colours)[: 1 + named]:

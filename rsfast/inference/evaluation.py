@@ -1,7 +1,7 @@
 """Running a model over images of a dataset."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -45,21 +45,25 @@ def live_logits(model: Classifier, loader: Loader, indices: np.ndarray, runtime:
         return _logits(model.eval(), Engine(model, runtime), loader, indices)
 
 
-@torch.no_grad()
 def _logits(forward: Forward, engine: Engine, loader: Loader, indices: np.ndarray) -> Tensor:
-    """Each image is scored by one rank, and all ranks receive all the logits."""
+    with progress("Scoring", len(indices)) as advance:
+        return outputs_of(forward, engine, loader, indices, advance)
+
+
+@torch.no_grad()
+def outputs_of(
+    forward: Forward, engine: Engine, loader: Loader, indices: np.ndarray, advance: Callable[[int], None]
+) -> Tensor:
+    """Each image goes through one rank, and all ranks receive all the outputs."""
     ranks = engine.runtime.ranks
     own = np.array_split(indices, ranks.world_size)[ranks.rank]
-    logits = []
+    outputs = []
     if len(own):
-        with progress("Scoring", len(own)) as advance:
-            for batch in plain_batches(
-                loader, own, engine.model.card.scaling, min(len(own), engine.batch_size)
-            ):
-                logits.append(forward(batch))
-                advance(len(batch))
-        logits = [torch.cat(logits)[: len(own)].cpu()]
-    return torch.cat([each for of_rank in ranks.all_gather_objects(logits) for each in of_rank])
+        for batch in plain_batches(loader, own, engine.model.card.scaling, min(len(own), engine.batch_size)):
+            outputs.append(forward(batch))
+            advance(len(batch) * ranks.world_size)
+        outputs = [torch.cat(outputs)[: len(own)].cpu()]
+    return torch.cat([each for of_rank in ranks.all_gather_objects(outputs) for each in of_rank])
 
 
 def evaluate_unseen(
@@ -67,6 +71,7 @@ def evaluate_unseen(
 ) -> Evaluation:
     """Score `model` on the images of `data` that it neither trained nor validated on."""
     card = model.card
+    data.require_labels()
     data = fitted_dataset(data, card.layout)
     card.check_input(data)
     if unknown := [name for name in data.classes if name not in card.classes]:

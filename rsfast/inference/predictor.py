@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict
@@ -68,8 +69,23 @@ class Predictor:
             raise RsfastError(f"--top must be 1 or more, not {top}.")
         if precision not in ("fp32", "bf16"):
             raise RsfastError(f"Unknown precision '{precision}'. Choose fp32 or bf16.")
-        files = find_images(list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths)))
-        return self._stream(files, top, tta, precision)
+        return self._stream(_files_in(paths), top, tta, precision)
+
+    def embed(self, paths: Paths) -> np.ndarray:
+        """What the classifier is given: a row for each image, in the order of `predict`."""
+        files, rows = _files_in(paths), []
+        route = self._embedder.route(len(files))
+        with progress("Embedding", len(files)) as advance:
+            for each in self._batches(files, len(files)):
+                if isinstance(each, RsfastError):
+                    raise each  # a missing row would shift all later ones
+                rows.append(route(each.images).cpu())
+                advance(len(each.paths))
+        return torch.cat(rows).numpy()
+
+    @cached_property
+    def _embedder(self) -> Engine:
+        return Engine(self.module.without_heads(), self.engine.runtime)
 
     def _stream(
         self, files: list[ImageFile], top: int, tta: bool, precision: Precision
@@ -114,6 +130,10 @@ class Predictor:
             if top > 1:
                 prediction["top"] = guesses
             yield prediction
+
+
+def _files_in(paths: Paths) -> list[ImageFile]:
+    return find_images(list(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths)))
 
 
 def gathered(results: Iterable[Prediction | RsfastError]) -> list[Prediction]:

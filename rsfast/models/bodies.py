@@ -12,6 +12,7 @@ from torch import nn
 from rsfast.models.googlenet import GoogLeNet
 from rsfast.models.hscnn import HighSpeedCnn
 from rsfast.models.names import SHORT_NAMES, TEACHERS
+from rsfast.models.probe import Probe
 from rsfast.runtime.errors import RsfastError
 
 _OWN = ("googlenet", "hscnn")
@@ -44,8 +45,19 @@ def full_name(model: str) -> str:
     return f"{base}.{tag}" if tag else base
 
 
+def is_foundation(model: str) -> bool:
+    """Whether its weights come without a classifier, as self-supervised ones do."""
+    return config_of(full_name(model)).num_classes == 0
+
+
 def config_of(name: str) -> PretrainedCfg:
     return _OWN_CONFIG if name in _OWN else timm.get_pretrained_cfg(name) or PretrainedCfg()
+
+
+def build_probe(model: str, bands: int, classes: int, size: tuple[int, int], pretrained: bool) -> Probe:
+    if model in _OWN:
+        raise RsfastError(f"A frozen teacher is a timm model, which {model} is not.")
+    return Probe(build_body(model, 3, 0, size, pretrained), bands, classes, size)
 
 
 def build_body(model: str, bands: int, classes: int, size: tuple[int, int], pretrained: bool) -> nn.Module:
@@ -69,7 +81,8 @@ def build_body(model: str, bands: int, classes: int, size: tuple[int, int], pret
         build_body(name, bands, classes, size, pretrained=False)  # raises if the weights were not the cause
         raise RsfastError(
             f"The pretrained weights of {name} could not be fetched ({type(error).__name__}). "
-            f"Check the network connection, {_OR_FROM_SCRATCH}"
+            "Check the network connection, or copy the Hugging Face cache (HF_HOME) from a machine that has "
+            f"them, {_OR_FROM_SCRATCH}"
         ) from error
     # timm scales a new EfficientNet or MobileNet classifier by the class count: far too large for a few.
     for layer in logit_layers(body, classes):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rsfast.data.dataset import Dataset
+from rsfast.data.sources.tiles import TileSize
 from rsfast.imagery.bands import band_key
 from rsfast.imagery.fitting import Layout
 from rsfast.imagery.image import lowest_value
@@ -18,8 +19,9 @@ from rsfast.models.tasks import SingleLabel, Task
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
-Mix = Literal["logits", "probabilities"]
+Mix = Literal["logits", "probabilities", "features"]
 Protocol = Literal["honest", "paper"]
+SEEN = "seen", "seen_as_stored", "seen_unlabelled"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +40,14 @@ class Card:
     seen: np.ndarray  # content hashes of the images that it trained and validated on
     tested: np.ndarray  # and of its run's test images
     pixel_metres: float | None = None  # the side of a pixel on the ground, where the training data gave it
+    source_side: int = 0  # of its dataset's images before they were resized, if that is known
     nodata: float | None = None  # what marked the gaps in its dataset, if that had any
     fills_gaps: bool = True
     units: Units | None = None  # as its dataset recorded them
     # The seen images' hashes as stored, where resizing or a choice of bands made those differ.
     seen_as_stored: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    # Both hashes of the images that it learnt from without their labels.
+    seen_unlabelled: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -66,18 +71,21 @@ class Card:
             self.units,
         )
 
+    @property
+    def tile_size(self) -> TileSize:
+        return TileSize(max(self.size), self.pixel_metres, self.source_side or max(self.size))
+
     def having_seen(self, *others: "Card") -> "Card":
         cards = self, *others
-        seen = np.unique(np.concatenate([card.seen for card in cards]))
-        as_stored = np.unique(np.concatenate([card.seen_as_stored for card in cards]))
+        seen: dict[str, Any] = {
+            name: np.unique(np.concatenate([getattr(card, name) for card in cards])) for name in SEEN
+        }
         chose_on_test = any(card.protocol == "paper" for card in cards)
-        return replace(
-            self, seen=seen, seen_as_stored=as_stored, protocol="paper" if chose_on_test else "honest"
-        )
+        return replace(self, **seen, protocol="paper" if chose_on_test else "honest")
 
     def has_seen(self, data: Dataset) -> np.ndarray:
         """Which images of `data` the model trained or validated on."""
-        seen = np.append(self.seen, self.seen_as_stored)
+        seen = np.concatenate([getattr(self, name) for name in SEEN])
         return np.isin(data.hashes, seen) | np.isin(data.stored_hashes, seen)
 
     def held_out(self, data: Dataset, as_own: bool = False) -> np.ndarray:
@@ -161,11 +169,23 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return combine([network(images).float() for network in self.networks], self.weights, self.mix)
 
+    @property
+    def has_probe(self) -> bool:
+        return any(each.probe for each in self.networks)
+
+    def without_heads(self) -> "Classifier":
+        """A copy that gives features in place of logits: its networks', side by side."""
+        return Classifier(
+            self.card, [each.without_head() for each in self.networks], self.weights, "features"
+        )
+
 
 def combine(logits: Sequence[Tensor], weights: Sequence[float], mix: Mix = "logits") -> Tensor:
     """The logits of an ensemble, from those of its members."""
     if len(logits) == 1:
         return logits[0]
+    if mix == "features":
+        return torch.cat(list(logits), 1)
     votes = (
         logits if mix == "logits" else [_completed(each.softmax(1), logits[0].softmax(1)) for each in logits]
     )

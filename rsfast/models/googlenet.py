@@ -1,8 +1,12 @@
 """torchvision's GoogLeNet, which timm lacks, for any bands and classes."""
 
+from typing import Literal
+
 from timm.models import adapt_input_conv
 from torch import nn
 from torchvision import models
+
+WIDTH = 1024  # of the features
 
 
 class GoogLeNet(models.GoogLeNet):
@@ -15,7 +19,10 @@ class GoogLeNet(models.GoogLeNet):
             self.load_state_dict({name: each for name, each in weights.items() if not name.startswith("aux")})
         stem = self.conv1.conv
         stem.in_channels, stem.weight = bands, nn.Parameter(adapt_input_conv(bands, stem.weight.detach()))
-        self.fc: nn.Linear = nn.Linear(self.fc.in_features, classes)
+        self.fc: nn.Module = nn.Linear(WIDTH, classes)
 
     def get_classifier(self) -> nn.Module:
         return self.fc
+
+    def reset_classifier(self, classes: Literal[0]) -> None:
+        self.fc = nn.Identity()

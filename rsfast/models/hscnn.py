@@ -1,6 +1,7 @@
 """HS-CNN, the fast member of the two-speed ensemble: 2.8 M parameters at 17 classes."""
 
 from itertools import pairwise
+from typing import Literal
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,7 +17,7 @@ class HighSpeedCnn(nn.Module):
         super().__init__()
         self.blocks = nn.Sequential(*(_block(*widths) for widths in pairwise((bands, *WIDTHS))))
         self.hidden = nn.Linear(WIDTHS[-1] * GRID[0] * GRID[1], HIDDEN)
-        self.head = nn.Linear(HIDDEN, classes)
+        self.head: nn.Module = nn.Linear(HIDDEN, classes)
         # With no normalisation between the layers, PyTorch's smaller default lets the signal fade.
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
@@ -31,6 +32,9 @@ class HighSpeedCnn(nn.Module):
 
     def get_classifier(self) -> nn.Module:
         return self.head
+
+    def reset_classifier(self, classes: Literal[0]) -> None:
+        self.head = nn.Identity()
 
 
 def _block(inputs: int, width: int) -> nn.Sequential:

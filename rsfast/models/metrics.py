@@ -1,9 +1,14 @@
-"""Scores, all derived from the confusion matrix."""
+"""Scores of a test set."""
 
 from collections.abc import Sequence
-from typing import TypedDict, cast
+from math import sqrt
+from statistics import NormalDist
+from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
+
+CONFIDENCE = 0.95
+CALIBRATION_BINS = 15
 
 
 class Scores(TypedDict):
@@ -15,6 +20,7 @@ class Scores(TypedDict):
     recall: float
     f1: float
     samples: int
+    interval: NotRequired[list[float]]  # of `oa`; the runs of the first release have none
 
 
 class ClassScores(TypedDict):
@@ -28,6 +34,7 @@ class Evaluation(TypedDict):
     test: Scores
     per_class: dict[str, ClassScores]
     confusion: list[list[int]]  # rows are true classes and columns predicted ones, in per_class's order
+    calibration_error: NotRequired[float]
 
 
 def evaluation_of(guesses: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> Evaluation:
@@ -35,12 +42,26 @@ def evaluation_of(guesses: np.ndarray, labels: np.ndarray, classes: Sequence[str
     confusion = np.bincount(labels * count + guesses, minlength=count**2).reshape(count, count)
     totals = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
     by_class = _class_scores(*totals)
-    test = {name: float(value) for name, value in overall_scores(*totals).items()} | {"samples": len(labels)}
+    test: dict[str, Any] = {name: float(value) for name, value in overall_scores(*totals).items()}
+    test |= {"samples": len(labels), "interval": list(wilson(test["oa"], len(labels)))}
     per_class = {
         name: {key: float(values[i]) for key, values in by_class.items()} | {"samples": int(totals[1][i])}
         for i, name in enumerate(classes)
     }
     return cast(Evaluation, {"test": test, "per_class": per_class, "confusion": confusion.tolist()})
+
+
+def wilson(share: float, samples: int) -> tuple[float, float]:
+    """Where a share found among `samples` would lie among endless ones, with `CONFIDENCE`."""
+    pull = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) ** 2 / samples
+    centre, reach = share + pull / 2, sqrt(pull * (share * (1 - share) + pull / 4))
+    return max(0.0, (centre - reach) / (1 + pull)), min(1.0, (centre + reach) / (1 + pull))
+
+
+def calibration_error(confidences: np.ndarray, right: np.ndarray) -> float:
+    """The mean gap between confidence and accuracy, over bins of confidence."""
+    bins = (np.nan_to_num(confidences) * CALIBRATION_BINS).astype(int).clip(max=CALIBRATION_BINS - 1)
+    return float(np.abs(np.bincount(bins, confidences - right)).sum() / len(right))
 
 
 def overall_scores(right: np.ndarray, actual: np.ndarray, predicted: np.ndarray) -> dict[str, np.ndarray]:

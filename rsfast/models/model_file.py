@@ -9,7 +9,7 @@ import torch
 
 from rsfast.imagery.units import Scaling, Units
 from rsfast.models.bodies import is_known
-from rsfast.models.classifier import Card, Classifier, Lineage
+from rsfast.models.classifier import SEEN, Card, Classifier, Lineage
 from rsfast.models.network import Architecture, Network
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.process import seeded
@@ -17,7 +17,7 @@ from rsfast.runtime.tensor_files import TensorFormat
 
 MODEL_NAME = "model.safetensors"
 HASHES = "hashes/"  # starts the names of the tensors that are not weights
-CARD_HASHES = "seen", "tested", "seen_as_stored"
+CARD_HASHES = "tested", *SEEN
 FORMAT = TensorFormat("model", version=3, if_damaged=f"Give the {MODEL_NAME} of a finished run.")
 
 

@@ -13,7 +13,11 @@ SHORT_NAMES = {
     "vgg16": "vgg16.tv_in1k",
     "mbv2": "mobilenetv2_100.ra_in1k",
     "vit": "vit_base_patch16_224.augreg2_in21k_ft_in1k",
+    "dinov2": "vit_small_patch14_dinov2.lvd142m",
+    "dinov2b": "vit_base_patch14_dinov2.lvd142m",
 }
+
+FROZEN = "frozen:"  # before a teacher's name: only a probe on its features is fitted
 
 # The first member takes alpha, and the others share what is left.
 TEACHERS = {

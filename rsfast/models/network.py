@@ -1,7 +1,8 @@
 """One network: a body behind its own resizing and normalisation."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -9,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rsfast.models.bodies import build_body, config_of, full_name, logit_layers
+from rsfast.imagery.bands import shown_bands
+from rsfast.models.bodies import build_body, build_probe, config_of, full_name, logit_layers
+from rsfast.models.probe import Probe
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 
 MOST_PATCH_LAYERS = 4
+FROZEN_SIDES = 112, 224  # both are whole patches of 14 px and of 16
 # How timm's many architectures refuse a size or a band count.
 _REFUSALS = RuntimeError, AssertionError, ValueError, TypeError
 
@@ -26,6 +30,7 @@ class Architecture:
     std: tuple[float, ...]
     size: tuple[int, int]  # what the body sees of a whole image
     fixed_size: bool  # the body takes no other size, so crops are resized to it too
+    frozen: bool = False  # the body is a `Probe`
 
 
 class Network(nn.Module):
@@ -40,7 +45,7 @@ class Network(nn.Module):
         super().__init__()
         self.architecture = architecture
         self.image_size = image_size
-        self.body = build_body(
+        self.body = (build_probe if architecture.frozen else build_body)(
             architecture.name, len(architecture.mean), architecture.classes, architecture.size, pretrained
         )
         self.register_buffer("mean", torch.tensor(architecture.mean).view(-1, 1, 1), persistent=False)
@@ -59,6 +64,16 @@ class Network(nn.Module):
         if size != images.shape[-2:]:
             images = functional.interpolate(images, size, mode="bilinear")
         return self.body(images)
+
+    @property
+    def probe(self) -> Probe | None:
+        return self.body if isinstance(self.body, Probe) else None
+
+    def without_head(self) -> "Network":
+        """A copy that gives what the classifier is given; of a probe, the frozen features."""
+        bare = deepcopy(self)
+        bare.body.reset_classifier(0)  # type: ignore[operator]
+        return bare
 
     def head_parameters(self) -> list[nn.Parameter]:
         layers = logit_layers(self.body, self.architecture.classes)
@@ -104,6 +119,29 @@ class Network(nn.Module):
                     undo.enter_context(hook)
             self.accepts(height, width)
         return met
+
+
+def frozen_side(size: tuple[int, int]) -> int:
+    """At which a frozen teacher sees tiles of `size`."""
+    return FROZEN_SIDES[max(size) >= FROZEN_SIDES[0]]
+
+
+def build_frozen(
+    model: str, size: tuple[int, int], bands: tuple[str, ...], classes: int, pretrained: bool
+) -> Network:
+    """A probe that has yet to be fitted."""
+    name, colours = full_name(model), shown_bands(bands)
+    config, side = config_of(name), frozen_side(size)
+    mean, std = (
+        tuple(each[colours.index(band)] if band in colours else fmean(each) for band in range(len(bands)))
+        for each in (config.mean, config.std)
+    )
+    for seen in (side, side), config.input_size[1:]:
+        with suppress(*_REFUSALS):
+            network = Network(Architecture(name, classes, mean, std, seen, True, True), size, pretrained)
+            network.body.get_buffer("colours").copy_(torch.tensor(colours))
+            return network.eval()
+    raise RsfastError(f"{name} cannot serve as a frozen teacher. Choose another model.")
 
 
 def build_network(

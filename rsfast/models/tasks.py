@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rsfast.models.metrics import Evaluation, evaluation_of
+from rsfast.models.metrics import Evaluation, calibration_error, evaluation_of
 
 
 class Task(Protocol):
@@ -60,7 +60,9 @@ class SingleLabel:
         return ranked.values[:, :top], ranked.indices[:, :top]
 
     def evaluate(self, logits: Tensor, labels: np.ndarray) -> Evaluation:
-        return evaluation_of(logits.argmax(1).numpy(), labels, self.classes)
+        guesses = logits.argmax(1).numpy()
+        error = calibration_error(self.confidences(logits).amax(1).numpy(), guesses == labels)
+        return {**evaluation_of(guesses, labels, self.classes), "calibration_error": error}
 
     def quick_scores(self, logits: Tensor, labels: np.ndarray) -> dict[str, float]:
         oa = (logits.argmax(1).numpy() == labels).mean()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
-from rsfast.recipes.recipe import RECIPES, Recipe
+from rsfast.recipes.recipe import FAST, FAST_WITH_POOL, RECIPES, Recipe
 from rsfast.runtime.errors import RsfastError
 
 
@@ -15,10 +15,10 @@ class Overrides:
     batch_size: int | None = None
     set: dict[str, Any] = field(default_factory=dict)  # by a field's name, alone or after its owner's
 
-    def apply(self, name: str) -> Recipe:
+    def apply(self, name: str, with_pool: bool = False) -> Recipe:
         if name not in RECIPES:
             raise RsfastError(f"Unknown recipe '{name}'. Choose from {', '.join(RECIPES)}.")
-        recipe = RECIPES[name]
+        recipe = FAST_WITH_POOL if with_pool and name == FAST.name else RECIPES[name]
         implied: dict[str, Any] = {}
         if self.epochs is not None:
             implied |= dict.fromkeys(

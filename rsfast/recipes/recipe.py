@@ -33,6 +33,11 @@ class Recipe(Validated):
     closing_rate: Positive = 1e-5
     best_epoch: bool = False  # under the paper protocol, keep the last stage's best epoch on the test set
 
+    @property
+    def calibrates(self) -> bool:
+        """The papers' recipes leave a model's confidence as training made it."""
+        return self.name == "fast"
+
     def input_side(self, side: int, pretrained: bool) -> int:
         """The side at which a new network sees images whose shorter side is `side`."""
         zoomed = min(round(side * self.tile_zoom), SMALL_TILE) if pretrained else 0
@@ -101,6 +106,10 @@ FAST = Recipe(
     most_views=200_000,
     least_steps=32,
     cpu_batch_pixels=16 * 256**2,  # 64 such images can fill the memory
+)
+# `fast` for a student of unlabelled tiles. The teacher's targets are soft already.
+FAST_WITH_POOL = replace(
+    FAST, stage=replace(FAST.stage, epochs=7, label_smoothing=0), least_views=20_000, most_views=50_000
 )
 SLT = Recipe(
     "slt",

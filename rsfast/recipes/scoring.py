@@ -8,18 +8,25 @@ from rsfast.inference.evaluation import frozen_logits, live_logits
 from rsfast.models.classifier import Classifier
 from rsfast.recipes.setup import Setup
 from rsfast.training import checkpoint
+from rsfast.training.calibration import calibrate
 
 VALIDATIONS_PER_STAGE = 5
 
 
 def held_out_logits(setup: Setup, model: Classifier) -> dict[str, Tensor]:
     """Kept beside each model, so that one pass serves every ensemble that it joins."""
-    parts = {"validation": setup.split.validation, "test": setup.split.test}
+    parts = {"validation": setup.split.validation, "test": setup.scored}
     return {
         name: frozen_logits(model, setup.loader, part, setup.runtime)
         for name, part in parts.items()
         if len(part)
     }
+
+
+def calibrate_on_validation(setup: Setup, model: Classifier) -> None:
+    if len(setup.split.validation):
+        logits = live_logits(model, setup.loader, setup.split.validation, setup.runtime)
+        calibrate(model.networks[0], setup.task, logits, setup.labels("validation"))
 
 
 def validation_points(setup: Setup, model: Classifier, epochs: int, epoch: int) -> dict[str, float]:

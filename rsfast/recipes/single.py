@@ -6,10 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from rsfast.models.model_file import MODEL_NAME, read_model
 from rsfast.models.network import Network
+from rsfast.recipes.frozen import tile_logits
 from rsfast.recipes.recipe import Recipe
-from rsfast.recipes.scoring import BestEpoch, held_out_logits, validation_points
+from rsfast.recipes.scoring import BestEpoch, calibrate_on_validation, held_out_logits, validation_points
 from rsfast.recipes.setup import Setup
 from rsfast.recipes.start import is_delicate, model_identity, start_model
 from rsfast.runs.folder import (
@@ -26,19 +29,26 @@ from rsfast.runs.record import Record
 from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import digest, file_digest
+from rsfast.training.calibration import calibrate
 from rsfast.training.checkpoint import Curve
 from rsfast.training.loop import train_stage
 from rsfast.training.settings import Stage
 from rsfast.training.step import Step
-from rsfast.training.teachers import FrozenTeacher
+from rsfast.training.teachers import FrozenTeacher, Teacher, TileTeacher
 
 LEAST_EARLY_SIDE = 64  # px: as far as `early_zoom` shrinks
 
 
 def train(
-    setup: Setup, recipe: Recipe, model: str, out: Path | None = None, teacher: Run | None = None
+    setup: Setup,
+    recipe: Recipe,
+    model: str,
+    out: Path | None = None,
+    teacher: Run | None = None,
+    teach_fold: Callable[[Setup], Run] | None = None,
 ) -> Run:
-    work = partial(_train, setup, recipe, model, teacher)
+    """Under cross-validation, a student without `teach_fold` takes its teacher's scores."""
+    work = partial(_train, setup, recipe, model, teacher, teach_fold)
     return training_folder(setup, recipe, model, out, teacher).get_or_make(work)
 
 
@@ -54,21 +64,33 @@ def training_folder(
     return setup.run_folder(label, identity, out)
 
 
-def _train(setup: Setup, recipe: Recipe, name: str, taught_by: Run | None, folder: Path) -> Record:
+def _train(
+    setup: Setup,
+    recipe: Recipe,
+    name: str,
+    taught_by: Run | None,
+    teach_fold: Callable[[Setup], Run] | None,
+    folder: Path,
+) -> Record:
     model, runtime = start_model(setup, recipe, name).to(setup.runtime.device), setup.runtime
     teacher_model = read_model(taught_by.model) if taught_by else None
     if teacher_model:
         model.card = model.card.having_seen(teacher_model.card)
+    per_tile = tile_logits(setup, teacher_model) if teacher_model and teacher_model.has_probe else None
+    teacher_model = teacher_model if per_tile is None else None  # which is needed no more
     networks = model.networks + (teacher_model.networks if teacher_model else [])
-    recipe = recipe.for_delicate_body() if is_delicate(setup, recipe, name) else recipe
-    stages = [_accepted(stage, networks) for stage in setup.stages(recipe)]
-    curve, records, teacher, best_epoch = Curve(), [], None, None
+    suited = recipe.for_delicate_body() if is_delicate(setup, recipe, name) else recipe
+    stages = [_accepted(stage, networks) for stage in setup.stages(suited)]
+    curve, records, best_epoch = Curve(), [], None
+    teacher: Teacher | None = None
     for number, stage in enumerate(stages, start=1):
         title = f"{'Distilling into' if taught_by else 'Training'} {Path(name).name}"
         title += f", step {number}" * (len(stages) > 1)
-        note(f"{title}: {stage.epochs} epochs over {len(setup.split.train):,} images, in {folder}")
+        note(f"{title}: {stage.epochs} epochs over {len(setup.learnt.indices):,} images, in {folder}")
         sampler = setup.stage_sampler(stage, number - 1)
-        if taught_by and teacher_model:
+        if per_tile is not None:
+            teacher = TileTeacher(per_tile, recipe.distillation, sampler, runtime)
+        elif taught_by and teacher_model:
             store = (
                 setup.home / "teacher-logits" / digest([file_digest(taught_by.model), setup.data_identity()])
             )
@@ -83,26 +105,53 @@ def _train(setup: Setup, recipe: Recipe, name: str, taught_by: Run | None, folde
         curve += [{"step": number} | row for row in train_stage(step, checkpoint, title, after_epoch)]
         best_epoch = best.restore() if best else None
         del step  # and its graph, before scoring asks for memory
+        if recipe.calibrates and number == len(stages):
+            calibrate_on_validation(setup, model)
         logits = held_out_logits(setup, model)
         records.append(Record(setup.test_scores(logits["test"])["test"], name=f"step {number}"))
 
     runtime.ranks.on_rank_zero(write_curve, folder / CURVES, curve)
     if not logits["test"].isfinite().all():
         raise RsfastError(f"{title} diverged: its logits are not finite. Try a lower --set learning_rate.")
+    if setup.is_cross_validated and taught_by and not teach_fold:
+        record, logits = _scores_of(taught_by.record), {}
+    else:
+        if setup.is_cross_validated:
+            logits["test"] = setup.cross_validated(partial(_fold_logits, recipe, name, teach_fold, folder))
+            if recipe.calibrates:
+                logits["test"] *= calibrate(
+                    model.networks[0], setup.task, logits["test"], setup.labels("test")
+                )
+        record = setup.record(logits["test"], "student" if taught_by else "model")
     setup.save(model, folder / MODEL_NAME)
     runtime.ranks.on_rank_zero(LOGITS.write, folder / LOGITS_NAME, logits, {})
-    return Record(
-        **setup.test_scores(logits["test"]),
+    if taught_by and teacher:
+        about = replace(
+            taught_by.inside_another(), **teacher.about_route, stored_epochs=teacher.stored_epochs
+        )
+        record = replace(record, teacher=about, unlabelled=len(setup.learnt.unlabelled))
+    return replace(
+        record,
         protocol=model.card.protocol,
         training_seconds=sum(row["seconds"] for row in curve),
         best_epoch=best_epoch,
-        stages=tuple(records) if len(stages) > 1 else (),
-        teacher=replace(
-            taught_by.inside_another(), **teacher.about_route, stored_epochs=teacher.stored_epochs
-        )
-        if taught_by and teacher
-        else None,
+        stages=tuple(records) if len(stages) > 1 and not setup.is_cross_validated else (),
     )
+
+
+def _scores_of(other: Record) -> Record:
+    return Record(
+        other.test, other.per_class, other.confusion, folds=other.folds, cross_validated=other.cross_validated
+    )
+
+
+def _fold_logits(
+    recipe: Recipe, name: str, teach_fold: Callable[[Setup], Run] | None, folder: Path, fold: Setup
+) -> Tensor:
+    """A fold's runs lie among the checkpoints: they resume like those, and go when those do."""
+    fold = replace(fold, runs=folder / CHECKPOINTS, tensorboard=False)
+    run = train(fold, recipe, name, teacher=teach_fold(fold) if teach_fold else None)
+    return LOGITS.read(run.path / LOGITS_NAME)[0]["test"]
 
 
 def _after_epoch(

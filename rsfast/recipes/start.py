@@ -35,12 +35,16 @@ def is_delicate(setup: Setup, recipe: Recipe, model: str) -> bool:
     return setup.pretrained and not has_batch_norm(full_name(model))
 
 
-def start_model(setup: Setup, recipe: Recipe, model: str) -> Classifier:
+def require_two_classes(setup: Setup) -> None:
     if len(setup.data.classes) < 2:
         raise RsfastError(
             f"'{setup.data.name}' has one class, and a classifier needs two. Add another class's images, "
             "or add these to a two-speed model with `rsfast update`."
         )
+
+
+def start_model(setup: Setup, recipe: Recipe, model: str) -> Classifier:
+    require_two_classes(setup)
     with seeded((setup.seed,), torch.device("cpu")):
         if names_a_file(model):
             return continued(setup, recipe, open_for(setup, model), model)

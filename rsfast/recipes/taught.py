@@ -1,12 +1,11 @@
 """The teachers that `teach` has made, which later students are offered."""
 
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from rsfast.models.names import FROZEN
 from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.setup import Setup
-from rsfast.recipes.start import model_identity
 from rsfast.runs.folder import Run
 from rsfast.runtime.console import note
 from rsfast.runtime.files import digest, read_json, write_json
@@ -23,12 +22,12 @@ def _taught_list(setup: Setup, recipe: str) -> Path:
     return setup.home / "teachers" / f"{digest([setup.data_identity(), recipe])[:16]}.json"
 
 
-def last_taught(setup: Setup, recipe: Recipe, members: Sequence[str] | None) -> Run | None:
-    """The latest that has had enough training, or else the latest."""
+def last_taught(setup: Setup, recipe: Recipe, members: list[str] | None) -> Run | None:
+    """The latest that has had enough training, or else the latest. `members` are identities."""
     path = _taught_list(setup, recipe.name)
     wanted = setup.data_identity()
     if members is not None:
-        wanted["teachers"] = list(map(model_identity, members))
+        wanted["teachers"] = members
     if setup.pretrained:
         wanted["pretrained"] = True
     runs = []
@@ -44,5 +43,6 @@ def last_taught(setup: Setup, recipe: Recipe, members: Sequence[str] | None) -> 
 def is_trained_enough(setup: Setup, recipe: Recipe, teacher: Run) -> bool:
     """Whether its members had at least the epochs that `recipe` would give them now."""
     settings = teacher.settings()
-    are_files = all(name.startswith("file:") for name in settings["teachers"])
-    return are_files or settings["epochs"][0] >= setup.stages(recipe.for_teachers())[0].epochs
+    if all(name.startswith(("file:", FROZEN)) for name in settings["teachers"]):
+        return True
+    return settings["epochs"][0] >= setup.labelled_only().stages(recipe.for_teachers())[0].epochs

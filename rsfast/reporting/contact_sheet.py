@@ -25,9 +25,7 @@ SUFFIXES = (".png", ".jpg", ".jpeg")
 
 def save_contact_sheet(data: Dataset, path: Path, chain: Chain = CHAINS["uniform"]) -> None:
     """The default chain draws its gates for each image, which shows more of it on one page."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise RsfastError(f"Cannot save a contact sheet as {path.name}. End its name in .png or .jpg.")
-    check_output(path, SIGNATURE.encode())
+    check_sheet(path)
     random = np.random.default_rng(0)
     labels = np.unique(data.labels)[:MOST_CLASSES]
     scaling = fit_scaling(data, np.arange(len(data)))
@@ -44,12 +42,22 @@ def save_contact_sheet(data: Dataset, path: Path, chain: Chain = CHAINS["uniform
         augment = Augmenter(each, data.shape, data.bands, scaling, torch.device("cpu"), route="reference")
         for row, (label, indices) in enumerate(zip(labels, rows, strict=True)):
             top = CAPTION + row * (TILE + CAPTION)
-            pen.text((left, top + GAP), data.classes[label], "black", font)
+            pen.text((left, top + GAP), data.classes[label] if label >= 0 else "", "black", font)
             raw = RawBatch.of(torch.from_numpy(np.stack([data[index][0] for index in indices])))
             images = augment(raw, torch.from_numpy(draw(each, (row,), 1, len(indices), data.shape)[0]))
             for column, image in enumerate(images):
                 tile = picture_of(image, data.bands, TILE)
                 sheet.paste(tile, (left + column * (TILE + GAP), top + CAPTION))
+    save_sheet(sheet, path)
+
+
+def check_sheet(path: Path) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise RsfastError(f"Cannot save a contact sheet as {path.name}. End its name in .png or .jpg.")
+    check_output(path, SIGNATURE.encode())
+
+
+def save_sheet(sheet: Image.Image, path: Path) -> None:
     with atomic(path) as scratch:
         text = PngImagePlugin.PngInfo()
         text.add_text("Comment", SIGNATURE)

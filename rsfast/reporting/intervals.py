@@ -1,14 +1,10 @@
 """How far a score could move on another test set of the same size."""
 
-from math import sqrt
-from statistics import NormalDist
-
 import numpy as np
 
-from rsfast.models.metrics import overall_scores
+from rsfast.models.metrics import CONFIDENCE, overall_scores, wilson
 from rsfast.reporting.records import Result
 
-CONFIDENCE = 0.95
 RESAMPLES = 1000
 
 Interval = tuple[float, float]
@@ -18,12 +14,6 @@ def intervals_of(result: Result) -> dict[str, Interval]:
     """For OA, and for the other scores too where the confusion matrix is known."""
     others = bootstrap(np.array(result.confusion)) if result.confusion else {}
     return {"oa": wilson(result.test["oa"], result.test["samples"]), **others}
-
-
-def wilson(share: float, samples: int) -> Interval:
-    pull = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) ** 2 / samples
-    centre, reach = share + pull / 2, sqrt(pull * (share * (1 - share) + pull / 4))
-    return max(0.0, (centre - reach) / (1 + pull)), min(1.0, (centre + reach) / (1 + pull))
 
 
 def bootstrap(confusion: np.ndarray) -> dict[str, Interval]:

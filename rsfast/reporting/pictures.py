@@ -3,18 +3,7 @@
 from PIL import Image
 from torch import Tensor
 
-from rsfast.imagery.bands import RGB, band_key
-
-SENTINEL_2_RGB = ("B04", "B03", "B02")
-
-
-def shown_bands(bands: tuple[str, ...]) -> list[int]:
-    """True colour where the names allow; otherwise the first three bands, or the first as grey."""
-    keys = list(map(band_key, bands))
-    for names in (RGB, SENTINEL_2_RGB):
-        if all(band_key(name) in keys for name in names):
-            return [keys.index(band_key(name)) for name in names]
-    return [0, 1, 2] if len(bands) >= 3 else [0, 0, 0]
+from rsfast.imagery.bands import shown_bands
 
 
 def shown_band_names(bands: tuple[str, ...]) -> str:

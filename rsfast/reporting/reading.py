@@ -43,7 +43,7 @@ class _Reader:
         return RunRecord(
             title=f"{self.name} on {self.settings['dataset']}",
             protocol=card.protocol,
-            test_set=digest([card.tested.tolist(), class_sizes]),
+            test_set=digest([(card.seen if record.folds else card.tested).tolist(), class_sizes]),
             facts=self._facts(),
             evaluation=Evaluation(test=record.test, per_class=record.per_class, confusion=record.confusion),
             result=self._result(self.name, record, self.model.networks),
@@ -194,7 +194,7 @@ class _Reader:
         return "pretrained" if self.settings["pretrained"] and model != "hscnn" else "random"
 
     def _facts(self) -> dict[str, str]:
-        model, card, settings = self.model, self.model.card, self.settings
+        model, card, settings, record = self.model, self.model.card, self.settings, self.run.record
         machine = read_json(self.run.path / ENVIRONMENT)
         networks = (
             network.architecture.name + f" ({weight:.2g})" * (len(model.networks) > 1)
@@ -216,9 +216,13 @@ class _Reader:
             "Share trained on": f"{self._share(self.part_sizes['train']):.1%}",
             "Recipe": "; ".join(recipes),
             "First weights": self._first_weights(),
-            "Seed": str(settings["seed"]),
+            "Seed": str(settings.get("seed", "")),
             "Protocol": card.protocol,
-            "Best epoch, kept": str(self.run.record.best_epoch or ""),
+            "Unlabelled tiles": f"{record.unlabelled:,}" if record.unlabelled else "",
+            "Scores": f"the {record.cross_validated}'s, over {len(record.folds)} folds"
+            if record.folds
+            else "",
+            "Best epoch, kept": str(record.best_epoch or ""),
             "Trained on": f"{machine['hardware']}, {machine['precision']}",
             "Versions": ", ".join(
                 f"{name} {machine['versions'][name]}" for name in ("rsfast", "torch", "timm")

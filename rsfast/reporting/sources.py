@@ -20,6 +20,8 @@ from rsfast.runtime.files import read_json
 
 def find_test_images(run: Run, model: Classifier, device: torch.device) -> HeldOut:
     card = model.card
+    if run.record.folds:
+        raise MissingError("This model has learnt from every labelled image")
     if model.lineage and run.record.earlier_version:
         data: Dataset = CombinedDataset(
             [_dataset(run, each) for each in model.lineage.datasets], card.classes

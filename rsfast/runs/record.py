@@ -14,7 +14,10 @@ class Record:
     test: Scores
     per_class: dict[str, ClassScores] | None = None
     confusion: list[list[int]] | None = None
+    calibration_error: float | None = None
     protocol: str | None = None
+    folds: tuple[Scores, ...] = ()
+    cross_validated: str | None = None  # whose scores these then are: model, teacher or student
     training_seconds: float | None = None
     seconds: float | None = None  # of the run's last attempt
     best_epoch: int | None = None
@@ -27,6 +30,7 @@ class Record:
     second_test: Scores | None = None
     # Of a student, and of its teacher:
     teacher: "Record | None" = None
+    unlabelled: int | None = None
     engine: str | None = None
     precision: str | None = None
     stored_epochs: int | None = None

@@ -47,7 +47,8 @@ class Sampler:
         balanced: bool = False,
     ) -> None:
         self.task, self.key = task, key
-        self.class_counts = np.bincount(data.labels[indices], minlength=len(data.classes))
+        unlabelled, *counts = np.bincount(data.labels[indices] + 1, minlength=len(data.classes) + 1)
+        self.class_counts, self.has_unlabelled = np.array(counts), bool(unlabelled)
         self._data, self._loader, self._indices = data, loader, indices
         self._scaling, self._chain, self._device = scaling, chain, device
         self._labels_to_balance = data.labels if balanced else None
@@ -63,9 +64,14 @@ class Sampler:
             yield Batch(raw.buffer, raw.offsets, labels[step], tables[step])
 
     def augmented(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Augmented images and their soft targets."""
+        """Augmented images and their soft targets. An image without a label has targets of zero."""
         images = self._augmenter(RawBatch(batch.buffer, batch.offsets, self._data.shape), batch.table)
         return images, mixed_targets(self.task.targets(batch.labels), batch.table)
+
+    def mixed(self, rows: Tensor, epoch: int) -> Tensor:
+        """`rows`, one for each image of the dataset, in an epoch's batches and mixed as their images are."""
+        order, table = map(torch.from_numpy, self._order_and_table(epoch))
+        return torch.stack(list(map(mixed_targets, rows[order], table)))
 
     def plain_sample(self, batch_size: int) -> Iterator[Tensor]:
         """Images from all over the training set, not augmented, but cut to the size of those that are."""

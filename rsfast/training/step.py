@@ -109,6 +109,8 @@ class Step:
         (progress, rate), task, ranks = schedule.unbind(), self.sampler.task, self.runtime.ranks
         images, targets = self.sampler.augmented(Batch(*batch))
         teacher_logits = soft_targets(images, number) if soft_targets else None  # while the memory is free
+        if teacher_logits is not None and self.sampler.has_unlabelled:
+            targets = targets + (1 - targets.sum(1, keepdim=True)) * task.confidences(teacher_logits)
         with self.runtime.autocast():
             logits = ranks.all_gather(self._forward(ranks.shard(images), zoom).float())
         loss = supervised_loss(task, logits, targets, self.network, self.stage, self._class_weights)

@@ -31,9 +31,31 @@ class Teacher(Protocol):
     """It is given images in 0..1, and resizes and normalises them for itself."""
 
     settings: Distillation
+    about_route: dict[str, Any]
+    stored_epochs: int
 
     def epoch(self, number: int) -> AbstractContextManager[SoftTargets]:
         """The function becomes part of the step's CUDA graph, which is kept while the functions are equal."""
+
+
+class TileTeacher:
+    """Has looked at each tile once, as it is stored, and says the same of all its augmented views."""
+
+    def __init__(self, logits: Tensor, settings: Distillation, sampler: Sampler, runtime: Runtime) -> None:
+        """`logits` has a row for each image of the sampler's dataset."""
+        self.settings, self._sampler, self._confidences = settings, sampler, sampler.task.confidences(logits)
+        self._logits = torch.zeros(sampler.steps, sampler.batch_size, logits.shape[1], device=runtime.device)
+        self.about_route: dict[str, Any] = {}
+        self.stored_epochs = 0
+
+    @contextmanager
+    def epoch(self, number: int) -> Iterator[SoftTargets]:
+        self._logits.copy_(self._sampler.mixed(self._confidences, number).clamp_min(1e-30).log())
+        self.stored_epochs += 1
+        yield self._stored
+
+    def _stored(self, images: Tensor, step: Tensor) -> Tensor:
+        return self._logits.index_select(0, step)[0]
 
 
 class FrozenTeacher:

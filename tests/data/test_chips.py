@@ -391,7 +391,7 @@ def test_scenes_that_cannot_be_used_are_named(cut, tmp_path):
     good = save_scene(tmp_path / "good.tif")
     with pytest.raises(RsfastError, match=r"plain\.tif is not georeferenced"):
         cut(scenes=save_scene(tmp_path / "plain.tif", crs=None))
-    with pytest.raises(RsfastError, match=r"deep\.tif: expected values from about 0 to 255"):
+    with pytest.raises(RsfastError, match=r"deep\.tif/x0_y0: expected values from about 0 to 255"):
         cut(
             scenes=[
                 good,

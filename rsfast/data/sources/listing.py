@@ -26,6 +26,7 @@ class Listing(NamedTuple):
     samples: Sequence[Sample]
     classes: tuple[str, ...] = ()  # if the source orders them; otherwise they are sorted
     skipped: tuple[str, ...] = ()  # the paths of what the source has already left out
+    labelled: bool = True
 
 
 def name_problems(problems: Mapping[str, RsfastError], total: int, found: int = 0) -> str:
