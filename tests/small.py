@@ -5,6 +5,7 @@ import torch
 from rsfast.models.model_file import read_model
 
 NET, OTHER_NET = "test_efficientnet", "test_resnet"
+FROZEN_NET = "frozen:test_vit"
 QUICK = {"pretrained": False, "epochs": 1, "batch_size": 16, "device": "cpu"}
 
 

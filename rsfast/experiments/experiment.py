@@ -53,7 +53,11 @@ class Experiment:
             return [replace(each, data=name, train_ratio=ratio or each.train_ratio) for each in own]
         on_data = [each for each in own if self.data is None or each.data == self.data.name]
         if self.data and not on_data and own[0].labels_per_class:
-            return [replace(own[0], data=self.data.name, train_ratio=ratio or own[0].train_ratio, title="")]
+            return [
+                replace(
+                    own[0], data=self.data.name, train_ratio=ratio or own[0].train_ratio, title="", rows=[]
+                )
+            ]
         if self.data and not on_data:
             return [Column(self.data.name, ratio)]
         at_ratio = [each for each in on_data if ratio in (None, each.train_ratio)]
@@ -111,7 +115,7 @@ class Experiment:
     def run(self) -> list[dict[str, Any]]:
         figures: dict[tuple[str, str], list[float]] = {}
         for column in self.columns:
-            for seed in self.seed_list:
+            for seed in self.seed_list[: column.most_seeds]:
                 for row in filter(column.has, self.rows):
                     figures.setdefault((row.name, column.name), []).append(self._figure(row, column, seed))
                 self._setups.clear()  # each holds a loader, and that a copy of the data on the GPU
@@ -153,6 +157,8 @@ class Experiment:
             (f"{shares} in per cent; " if trains else "Seconds; ")
             + (f"mean and sample deviation of {count} runs." if count > 1 else "one run.")
         ]
+        if fewer := [each for each in self.columns if (each.most_seeds or count) < count]:
+            notes += [f"{each.name}: {each.most_seeds} of those runs." for each in fewer]
         if trains and self.setup_fields.get("protocol", self.pipeline.protocol) == "paper":
             notes.append("Paper protocol: choices are made on the test set.")
         if reasons := self.departures():
@@ -166,7 +172,7 @@ class Experiment:
             self._job(row, column, seed)
             for column in self.columns
             if column.variant != "suggested"  # whose labels are not known before another column has run
-            for seed in self.seed_list
+            for seed in self.seed_list[: column.most_seeds]
             for row in filter(column.has, rows)
         )
         return list({each.key(): each for job in jobs for each in job.trainings()}.values())

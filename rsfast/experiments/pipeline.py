@@ -25,6 +25,7 @@ class Column:
     labels_per_class: int | None = None
     variant: Variant = "plain"
     rows: list = field(default_factory=list)  # the names of those that it has, if not all
+    most_seeds: int | None = None
 
     def __post_init__(self) -> None:
         if self.variant not in get_args(Variant) or (self.variant != "plain" and not self.labels_per_class):

@@ -12,6 +12,7 @@ SHORT_NAMES = {
     "dn121": "densenet121.tv_in1k",
     "vgg16": "vgg16.tv_in1k",
     "mbv2": "mobilenetv2_100.ra_in1k",
+    "mbv4": "mobilenetv4_conv_small.e2400_r224_in1k",
     "vit": "vit_base_patch16_224.augreg2_in21k_ft_in1k",
     "dinov2": "vit_small_patch14_dinov2.lvd142m",
     "dinov2b": "vit_base_patch14_dinov2.lvd142m",

@@ -20,10 +20,11 @@ from rsfast.recipes.taught import is_trained_enough, last_taught
 from rsfast.runs.folder import Run, RunFolder
 from rsfast.runs.record import Record
 from rsfast.runtime.console import note
+from rsfast.runtime.device import half_precision
 from rsfast.runtime.errors import RsfastError
 
 MOST_SCORED_BY_FROZEN = 6000  # test images: more would cost a job minutes, for a score that it only reports
-# As many pixels as the larger foundation model gets through in a few minutes.
+# As many pixels as the larger foundation model gets through in a few minutes, if it runs in 16 bits.
 PIXELS_FOR_LARGER_TEACHER = {"cpu": 3000 * 224**2, "gpu": 200_000 * 224**2}
 
 
@@ -52,7 +53,7 @@ def distill(
 
 def usual_student(setup: Setup) -> str:
     """Among many tiles a small network learns all that the teacher knows. Few labels need a stronger one."""
-    return "mbv2" if len(setup.learnt.unlabelled) else "b1"
+    return "mbv4" if len(setup.learnt.unlabelled) else "b1"
 
 
 def usual_teachers(setup: Setup, recipe: Recipe) -> list[str]:
@@ -60,7 +61,10 @@ def usual_teachers(setup: Setup, recipe: Recipe) -> list[str]:
     if recipe.name != FAST.name or not setup.pretrained:
         return ["teacher"]
     tiles = len(setup.learnt.indices) + len(setup.split.validation) + len(setup.split.test)
-    is_small = tiles * frozen_side(setup.data.shape[:2]) ** 2 <= PIXELS_FOR_LARGER_TEACHER[setup.runtime.kind]
+    affordable = PIXELS_FOR_LARGER_TEACHER[setup.runtime.kind] / (
+        1 if half_precision(setup.runtime.device) else 4
+    )
+    is_small = tiles * frozen_side(setup.data.shape[:2]) ** 2 <= affordable
     return [LARGER_FOUNDATION if len(setup.learnt.unlabelled) and is_small else FOUNDATION]
 
 

@@ -109,7 +109,7 @@ FAST = Recipe(
 )
 # `fast` for a student of unlabelled tiles. The teacher's targets are soft already.
 FAST_WITH_POOL = replace(
-    FAST, stage=replace(FAST.stage, epochs=7, label_smoothing=0), least_views=20_000, most_views=50_000
+    FAST, stage=replace(FAST.stage, epochs=8, label_smoothing=0), least_views=25_000, most_views=70_000
 )
 SLT = Recipe(
     "slt",

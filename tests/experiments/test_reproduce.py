@@ -3,16 +3,21 @@ import statistics
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import rsfast
 from rsfast import RsfastError
 from rsfast.benchmarks import inference
 from rsfast.data.catalogue import CATALOGUE
+from rsfast.data.generated import write_scenes
+from rsfast.experiments import variants
 from rsfast.experiments.pipeline import pipeline_names, read_pipeline
 from rsfast.models import bodies
 from rsfast.models.names import TEACHERS
-from tests.small import NET, QUICK
+from rsfast.recipes.setup import Setup
+from rsfast.runtime.device import choose_runtime
+from tests.small import FROZEN_NET, NET, QUICK
 
 OWN = """
 title = "R&D <b>100%</b>"
@@ -119,3 +124,17 @@ def test_a_faulty_pipeline_says_what_is_wrong(own, old, new, message):
     own.write_text(OWN.replace(old, new))
     with pytest.raises(RsfastError, match=message):
         rsfast.reproduce(own, **QUICK)
+
+
+def test_the_variants_of_a_pool(tmp_path):
+    data = rsfast.convert(write_scenes(tmp_path / "four", classes=4, per_class=30, size=32))
+    setup = Setup(data, choose_runtime("cpu"), labels_per_class=4)
+    counts = sorted(np.bincount(data.labels[variants.skewed(setup).split.withheld]))
+    assert (counts[0], counts[-1]) == (1, 20)
+    foreign = variants.foreign(setup)
+    assert (len(foreign.data.classes), (foreign.data.labels[foreign.split.withheld] < 0).mean()) == (2, 0.5)
+    assert np.bincount(foreign.labels("test")).tolist() == [6, 6]
+    student = rsfast.distill(student=NET, teachers=FROZEN_NET, labels_per_class=4, **QUICK)
+    for more in variants.with_random_labels(setup), variants.with_suggested_labels(setup, student):
+        assert (len(more.split.train), len(more.split.withheld)) == (16 + 50, 80 - 50)
+        assert not np.isin(more.split.train, more.split.test).any()

@@ -22,7 +22,7 @@ from rsfast.models.names import TEACHERS
 from rsfast.runtime.files import read_json
 from rsfast.training import loop
 from rsfast.training.step import Step
-from tests.small import NET, OTHER_NET, same_weights
+from tests.small import FROZEN_NET, NET, OTHER_NET, same_weights
 
 QUICK = {"pretrained": False, "epochs": 1, "batch_size": 8}
 
@@ -99,6 +99,19 @@ def test_teach_and_distill(card, data):
     with working_on(card, replays=4):
         student = rsfast.distill(**options)
     assert losses(student) == pytest.approx(losses(rsfast.distill(device="cpu", **options)), rel=0.02)
+
+
+def test_a_frozen_teacher_a_pool_and_suggestions(card, data, tmp_path):
+    pool = write_scenes(tmp_path / "pool", classes=3, per_class=10, size=32, seed=5)
+    options = QUICK | {"student": OTHER_NET, "teachers": FROZEN_NET, "unlabelled": pool}
+    with working_on(card, replays=8):
+        student = rsfast.distill(**options)
+    assert losses(student) == pytest.approx(losses(rsfast.distill(device="cpu", **options)), rel=0.05)
+    with working_on(card):
+        assert len(rsfast.suggest(student, pool, count=3)["suggestions"]) == 3
+        assert len(rsfast.suggest(student.record.teacher.model, count=3)["suggestions"]) == 3
+        found = rsfast.load_model(student).embed(pool)
+    assert found == pytest.approx(rsfast.load_model(student, "cpu").embed(pool), abs=1e-2)
 
 
 def test_two_speed_and_update(card, data, tmp_path):
