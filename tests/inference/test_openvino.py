@@ -35,7 +35,8 @@ def error_on_openvino(model, size=None, precision="fp32"):
 
 @pytest.mark.parametrize("name", FAMILIES.split())
 def test_each_family_of_models_runs_on_openvino(name):
-    assert error_on_openvino(subject(name, 64, classes=5)) < 1e-3
+    side = 96 if name == "v2s" else 64  # at 64 px, even PyTorch's rounding moves its logits by 1%
+    assert error_on_openvino(subject(name, side, classes=5)) < 1e-3
 
 
 @pytest.mark.parametrize(("name", "size"), [(NET, None), (NET, (14, 17)), ("test_vit", (14, 17))])

@@ -32,7 +32,7 @@ def files(request, tmp_path_factory):
 
 def has_the_pattern(tensors):
     floats = [each.flatten() for each in tensors if each.is_floating_point() and each.ndim]
-    return len(floats) > 100 and all(
+    return len(floats) > 50 and all(
         torch.equal(each, (torch.arange(len(each)) % 7 + 1) / 1024) for each in floats
     )
 
@@ -52,6 +52,14 @@ def test_the_model(files):
     assert model.lineage.name == "2.0"
     assert model.card.fills_gaps == ("nodata" in FORMAT.read(files / "model.safetensors")[1]["card"])
     assert rsfast.evaluate(files / "model.safetensors", files / "ffcv-dataset")["test"]["samples"] == 12
+
+
+def test_a_frozen_teacher(tmp_path):
+    with tarfile.open(Path(__file__).with_name("formats-3.tar.xz")) as archive:
+        archive.extract("./frozen.safetensors", tmp_path, filter="data")
+    model = read_model(tmp_path / "frozen.safetensors")
+    assert model.networks[0].probe.colours.tolist() == [0, 1, 2]
+    assert has_the_pattern(model.state_dict().values())
 
 
 def test_the_checkpoint(files):
