@@ -101,11 +101,16 @@ def _check(problems: dict[str, RsfastError], total: int, usable: int) -> None:
 
 def new_to(data: Dataset, pool: Pool, held_out: np.ndarray) -> np.ndarray:
     """The pool's tiles that `data` lacks, and that keep clear of the ground of its `held_out` images."""
-    if data.footprints is None and data.pixel_metres and np.isfinite(pool.footprints).any():
-        raise RsfastError(
-            f"'{data.name}' does not record where its tiles lie, so unlabelled tiles of its test ground "
-            "cannot be left out. Convert it again."
-        )
+    sources = {tile.origin[0].path: tile.origin[0] for tile in pool.tiles if tile.origin}.values()
+    if data.pixel_metres and (
+        np.isfinite(pool.footprints).any() or any(each.pixel_metres for each in sources)
+    ):
+        for each in data, *sources:
+            if each.pixel_metres and each.footprints is None:
+                raise RsfastError(
+                    f"'{each.name}' does not record where its tiles lie, so unlabelled tiles on the test "
+                    "ground cannot be left out. Convert it again."
+                )
     barred = pool.is_among(np.append(data.hashes, data.stored_hashes))
     if data.footprints is not None:
         barred |= near_any(pool.footprints, data.footprints[held_out])

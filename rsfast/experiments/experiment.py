@@ -158,7 +158,7 @@ class Experiment:
             + (f"mean and sample deviation of {count} runs." if count > 1 else "one run.")
         ]
         if fewer := [each for each in self.columns if (each.most_seeds or count) < count]:
-            notes += [f"{each.name}: {each.most_seeds} of those runs." for each in fewer]
+            notes.append(f"Fewer runs: {'; '.join(f'{each.name} ({each.most_seeds})' for each in fewer)}.")
         if trains and self.setup_fields.get("protocol", self.pipeline.protocol) == "paper":
             notes.append("Paper protocol: choices are made on the test set.")
         if reasons := self.departures():

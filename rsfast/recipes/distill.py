@@ -47,8 +47,8 @@ def distill(
     else:
         start_model(setup, recipe, student)  # so that a bad student fails before the teachers train
         teacher = teach(for_teaching(setup, teachers), recipe, teachers)
-    teach_fold = partial(teach, recipe=recipe, teachers=teachers) if setup.folds else None
-    return train(setup, recipe, student, out, teacher, teach_fold)
+    train_fold = partial(distill, recipe=recipe, student=student, teachers=teachers) if setup.folds else None
+    return train(setup, recipe, student, out, teacher, train_fold)
 
 
 def usual_student(setup: Setup) -> str:

@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from rsfast.models.model_file import MODEL_NAME, read_model
 from rsfast.models.network import Network
+from rsfast.recipes.folds import fold_logits, scores_of
 from rsfast.recipes.frozen import tile_logits
 from rsfast.recipes.recipe import Recipe
 from rsfast.recipes.scoring import BestEpoch, calibrate_on_validation, held_out_logits, validation_points
@@ -45,10 +44,12 @@ def train(
     model: str,
     out: Path | None = None,
     teacher: Run | None = None,
-    teach_fold: Callable[[Setup], Run] | None = None,
+    train_fold: Callable[[Setup], Run] | None = None,
 ) -> Run:
-    """Under cross-validation, a student without `teach_fold` takes its teacher's scores."""
-    work = partial(_train, setup, recipe, model, teacher, teach_fold)
+    """Under cross-validation, a student without `train_fold` takes its teacher's scores."""
+    if not teacher:
+        train_fold = partial(train, recipe=recipe, model=model)
+    work = partial(_train, setup, recipe, model, teacher, train_fold)
     return training_folder(setup, recipe, model, out, teacher).get_or_make(work)
 
 
@@ -69,7 +70,7 @@ def _train(
     recipe: Recipe,
     name: str,
     taught_by: Run | None,
-    teach_fold: Callable[[Setup], Run] | None,
+    train_fold: Callable[[Setup], Run] | None,
     folder: Path,
 ) -> Record:
     model, runtime = start_model(setup, recipe, name).to(setup.runtime.device), setup.runtime
@@ -113,15 +114,13 @@ def _train(
     runtime.ranks.on_rank_zero(write_curve, folder / CURVES, curve)
     if not logits["test"].isfinite().all():
         raise RsfastError(f"{title} diverged: its logits are not finite. Try a lower --set learning_rate.")
-    if setup.is_cross_validated and taught_by and not teach_fold:
-        record, logits = _scores_of(taught_by.record), {}
+    if setup.is_cross_validated and train_fold:
+        logits["test"] = fold_logits(setup, folder, train_fold)
+        if recipe.calibrates:
+            logits["test"] *= calibrate(model.networks[0], setup.task, logits["test"], setup.labels("test"))
+    if setup.is_cross_validated and taught_by and not train_fold:
+        record, logits = scores_of(taught_by.record), {}
     else:
-        if setup.is_cross_validated:
-            logits["test"] = setup.cross_validated(partial(_fold_logits, recipe, name, teach_fold, folder))
-            if recipe.calibrates:
-                logits["test"] *= calibrate(
-                    model.networks[0], setup.task, logits["test"], setup.labels("test")
-                )
         record = setup.record(logits["test"], "student" if taught_by else "model")
     setup.save(model, folder / MODEL_NAME)
     runtime.ranks.on_rank_zero(LOGITS.write, folder / LOGITS_NAME, logits, {})
@@ -137,21 +136,6 @@ def _train(
         best_epoch=best_epoch,
         stages=tuple(records) if len(stages) > 1 and not setup.is_cross_validated else (),
     )
-
-
-def _scores_of(other: Record) -> Record:
-    return Record(
-        other.test, other.per_class, other.confusion, folds=other.folds, cross_validated=other.cross_validated
-    )
-
-
-def _fold_logits(
-    recipe: Recipe, name: str, teach_fold: Callable[[Setup], Run] | None, folder: Path, fold: Setup
-) -> Tensor:
-    """A fold's runs lie among the checkpoints: they resume like those, and go when those do."""
-    fold = replace(fold, runs=folder / CHECKPOINTS, tensorboard=False)
-    run = train(fold, recipe, name, teacher=teach_fold(fold) if teach_fold else None)
-    return LOGITS.read(run.path / LOGITS_NAME)[0]["test"]
 
 
 def _after_epoch(

@@ -10,7 +10,7 @@ from rsfast.kernels.cpu import chain as numba_kernels
 from tests.small import NET, OTHER_NET
 
 QUICK = "--epochs 1 --batch-size 16 --no-pretrained --device cpu"
-SCORES = {"oa", "kappa", "precision", "recall", "f1", "samples"}
+SCORES = {"oa", "kappa", "precision", "recall", "f1", "samples", "interval"}
 
 
 @pytest.fixture
@@ -90,7 +90,8 @@ def test_help_needs_no_heavy_import():
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
 
 
-def test_the_demo_learns_and_stays_apart(run, home):
+def test_the_demo_learns_and_stays_apart(run, home, monkeypatch):
+    monkeypatch.setattr("rsfast.api.demo.TEACHERS", (OTHER_NET,))  # its own take minutes on one slow core
     result = json.loads(run("demo --json"))
     assert min(result["test"]["oa"], result["teacher"]["test"]["oa"]) > 0.7
     assert [path.name for path in home.iterdir()] == ["demo"]

@@ -147,3 +147,13 @@ def test_a_few_bad_files_are_named_and_left_out(labelled, tmp_path, capsys):
     (tmp_path / "pool" / "cut.png").write_bytes(b"")
     assert len(pooled(labelled, tmp_path / "pool").learnt.unlabelled) == 6
     assert "cut.png: the file is empty" in capsys.readouterr().err
+
+
+def test_a_dataset_that_does_not_say_where_it_lies_refuses_a_placed_pool(tmp_path):
+    for number in range(10):
+        save_raster(tmp_path / "tiles" / "ab"[number % 2] / f"{number}.tif", noise(), **place(50 * number))
+    save_raster(tmp_path / "scene.tif", noise((16, 16, 3)), **place())
+    data = rsfast.convert(tmp_path / "tiles")
+    data.footprints = None  # as in format version 1
+    with pytest.raises(RsfastError, match="'tiles' does not record where"):
+        pooled(data, tmp_path / "scene.tif")

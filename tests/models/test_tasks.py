@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binomtest
 from sklearn import metrics
 
 from rsfast.models.tasks import SingleLabel
@@ -16,6 +17,8 @@ def test_scores_are_scikit_learns(pairs):
     precision, recall, f1, _ = metrics.precision_recall_fscore_support(labels, predicted, average="macro")
     kappa = np.nan_to_num(metrics.cohen_kappa_score(labels, predicted))
     oa = metrics.accuracy_score(labels, predicted)
+    exact = binomtest(int((labels == predicted).sum()), len(pairs)).proportion_ci(method="wilson")
+    assert result["test"].pop("interval") == pytest.approx(exact, abs=1e-9)
     assert result["test"] == pytest.approx(
         {"oa": oa, "kappa": kappa, "precision": precision, "recall": recall, "f1": f1, "samples": len(pairs)}
     )

@@ -185,3 +185,8 @@ def test_embeddings_are_what_the_classifier_is_given(data, scenes, name):
     assert rows.shape == (30, head.in_features)
     confidences = [each["confidence"] for each in model.predict(scenes / "lake")]
     assert head(torch.from_numpy(rows)).softmax(1).amax(1).tolist() == pytest.approx(confidences, abs=1e-4)
+
+
+def test_dinov2_knows_real_imagery_of_many_bands(real_data):
+    data = rsfast.convert("eurosat-ms", source=real_data / "EuroSATallBands-sample.zip")
+    assert rsfast.teach(data, teachers="dinov2", train_ratio=1).test["oa"] > 0.75

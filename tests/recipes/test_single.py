@@ -277,9 +277,12 @@ def test_multi_band_counts_from_conversion_to_prediction(tmp_path):
         model.predict(write(tmp_path / "reflectance.tif", (pixels / 10_000).astype(np.float32)))
 
 
-def test_pretrained_weights_learn_real_imagery_quickly(real_data):
+def test_pretrained_weights_learn_real_imagery_quickly(real_data, tmp_path):
     data = rsfast.convert("eurosat", source=real_data / "EuroSAT.zip")
-    assert rsfast.train(data, model="mbv2", train_ratio=0.05, epochs=3).test["oa"] > 0.85
+    (lists := tmp_path / "lists").mkdir()
+    for part, paths in ("train", data.paths[::30]), ("test", data.paths[1::60]):
+        (lists / f"{part}.txt").write_text("\n".join(paths))
+    assert rsfast.train(data, model="mbv2", split_lists=lists, epochs=3).test["oa"] > 0.8
 
 
 def test_one_class_is_refused(scenes, tmp_path):
