@@ -20,21 +20,18 @@ from rsfast.runtime.device import Runtime
 from rsfast.runtime.errors import RsfastError
 from rsfast.training.self_training import scores_by_the_others
 
-CANDIDATES_PER_SUGGESTION = 20
-
 
 def tiles_to_label(model: Classifier, pool: Pool, count: int, runtime: Runtime) -> list[Suggestion]:
-    """One tile from each cluster of those that the model is least sure of."""
+    """One tile from each cluster. The clusters are smallest where the model is least sure."""
     card = model.card
     places = np.flatnonzero(~pool.is_among(np.concatenate([card.seen, card.seen_as_stored, card.tested])))
     if not len(places):
         raise RsfastError("Every one of these tiles has a label already. Give unlabelled ones.")
     confidences, guesses = card.task.answers(_outputs(model, pool, places, runtime), 2)
     doubts = (1 + confidences.diff()[:, 0]).numpy()
-    candidates = np.argsort(-doubts, kind="stable")[: CANDIDATES_PER_SUGGESTION * count]
-    if len(candidates) > count:
-        features = _outputs(model.without_heads(), pool, places[candidates], runtime)
-        candidates = candidates[_central(features, doubts[candidates], count)]
+    chosen = list(range(len(places)))
+    if len(places) > count:
+        chosen = _central(_outputs(model.without_heads(), pool, places, runtime), doubts, count)
     return [
         Suggestion(
             pool.tiles[places[each]],
@@ -42,7 +39,7 @@ def tiles_to_label(model: Classifier, pool: Pool, count: int, runtime: Runtime) 
             card.classes[guesses[each, 0]],
             float(doubts[each]),
         )
-        for each in candidates
+        for each in sorted(chosen, key=lambda each: -doubts[each])
     ]
 
 
@@ -85,11 +82,11 @@ def _outputs(model: Classifier, pool: Pool, places: np.ndarray, runtime: Runtime
 
 
 def _central(features: Tensor, weights: np.ndarray, count: int) -> list[int]:
-    """Sorted: the one nearest to the middle of each of `count` clusters."""
+    """The one nearest to the middle of each of `count` clusters."""
     points = functional.normalize(features - features.mean(0)).numpy()
     distances = KMeans(count, random_state=0).fit_transform(points, sample_weight=weights + 1e-6)
     chosen: list[int] = []
     for to_centre in distances.T:
         to_centre[chosen] = np.inf
         chosen.append(int(to_centre.argmin()))
-    return sorted(chosen)
+    return chosen

@@ -50,14 +50,16 @@ def test_suggestions_are_new_and_doubtful(model, scenes, tmp_path):
     with pytest.raises(RsfastError, match="has a label already"):
         rsfast.suggest(model, scenes, device="cpu")
     pool = write_scenes(tmp_path / "pool", classes=3, per_class=40, size=32, seed=7)
-    found = rsfast.suggest(model, [scenes, pool], count=2, device="cpu")["suggestions"]
+    found = rsfast.suggest(model, [scenes, pool], count=10, device="cpu")["suggestions"]
     leads = {
         each["path"]: each["top"][0]["confidence"] - each["top"][1]["confidence"]
         for each in rsfast.predict(model, pool, top=2, device="cpu")
     }
-    for each in found:
-        assert each["score"] == pytest.approx(1 - leads[each["path"]], abs=1e-3)
-        assert leads[each["path"]] < np.median(list(leads.values()))
+    scores = [each["score"] for each in found]
+    assert scores == pytest.approx(
+        sorted((1 - leads[each["path"]] for each in found), reverse=True), abs=1e-3
+    )
+    assert np.mean(scores) > 1 - np.mean(list(leads.values()))
 
 
 def test_spoilt_labels_come_first(tmp_path):
