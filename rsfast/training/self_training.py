@@ -19,8 +19,8 @@ NOISY_PENALTY = 0.5  # the same, where some labels are thought to be wrong
 LABEL_WEIGHT = 5.0  # of a labelled tile, where an unlabelled one has 1
 ROUNDS, FOLDS = 10, 5
 SHARPNESS, FIRST_SHARPNESS = 15.0, 20.0  # turn a regression's scores into logits
-# The pool's class shares are estimated, with a pull towards those of the labels: 1 would force them.
-# Cross-validation chooses among these, and None, which leaves the pool out.
+# The pool's class shares are estimated, with a pull towards even ones that keeps rare classes alive: 1 would
+# force them. Cross-validation chooses among these, and None, which leaves the pool out.
 PULLS = 0.6, 0.3, 0.8, None
 SPECTRUM_SHARES = 0.2, 0.5, 0.05  # of the features' variance, which the statistics of many bands may have
 MOST_TILES_FOR_COMPONENTS = 8000
@@ -110,7 +110,7 @@ class _Regression:
         if pull is None:
             return weights, scores
         for sharpness in FIRST_SHARPNESS, *[SHARPNESS] * ROUNDS:
-            opinions = _pulled(sharpness * scores, targets.mean(0), pull)
+            opinions = _pulled(sharpness * scores, pull)
             opinions[known] = targets
             scores = self._all.left_out(opinions)
         return self._all.solver @ opinions, scores
@@ -125,10 +125,10 @@ class _Regression:
         return scores
 
 
-def _pulled(logits: Tensor, shares: Tensor, pull: float) -> Tensor:
-    """Probabilities whose class shares lie between their own and `shares`, by unbalanced Sinkhorn steps."""
-    own, boost = logits.softmax(1), torch.ones_like(shares)
+def _pulled(logits: Tensor, pull: float) -> Tensor:
+    """Probabilities whose class shares lie between their own and even ones, by unbalanced Sinkhorn steps."""
+    own, boost = logits.softmax(1), torch.ones(logits.shape[1])
     for _ in range(20):
         found = own.T @ (1 / (own @ boost)) / len(own)
-        boost = ((shares + 1e-6) / (found + 1e-9)) ** pull
+        boost = (len(boost) * found + 1e-8) ** -pull
     return functional.normalize(own * boost, p=1)
