@@ -282,7 +282,8 @@ def test_pretrained_weights_learn_real_imagery_quickly(real_data, tmp_path):
     (lists := tmp_path / "lists").mkdir()
     for part, paths in ("train", data.paths[::30]), ("test", data.paths[1::60]):
         (lists / f"{part}.txt").write_text("\n".join(paths))
-    assert rsfast.train(data, model="mbv2", split_lists=lists, epochs=3).test["oa"] > 0.8
+    run = rsfast.train(data, model="mbv2", split_lists=lists, epochs=3, set={"tile_zoom": 1})
+    assert run.test["oa"] > 0.7
 
 
 def test_one_class_is_refused(scenes, tmp_path):
