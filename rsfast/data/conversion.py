@@ -131,7 +131,7 @@ def _store(samples: Sequence[Sample], layout: Layout, writer: Writer, skip_bad: 
     def convert(index: int) -> Converted:
         image = samples[index].decode()
         pixels, _, has_gaps = fit(image, layout, trusted=image.values.dtype == layout.dtype)
-        source, stored_hash = image.values if image.original is None else image.original, pixel_hash(pixels)
+        source, stored_hash = image.identifying_values, pixel_hash(pixels)
         payload = writer.encode(pixels, image.jpeg if pixels is image.values else None)
         return Converted(
             payload,

@@ -80,8 +80,8 @@ def _fitted(tile: Tile, layout: Layout, size: TileSize) -> tuple[np.ndarray, int
     values, has_data, _ = fit(image, layout)
     if has_data.mean() < LEAST_DATA:
         return None
-    source = image.values if image.original is None else image.original
-    return values, int(data.hashes[index]) if tile.origin else pixel_hash(source), image.grid
+    source_hash = int(data.hashes[index]) if tile.origin else pixel_hash(image.identifying_values)
+    return values, source_hash, image.grid
 
 
 def _is_scene(image: Image, size: TileSize) -> bool:

@@ -48,9 +48,7 @@ class Row(Validated):
     recipe: str = "fast"
     model: str = ""  # `distill` chooses one if none is given
     teachers: str = "teacher"  # and these, if they are empty
-    unlabelled: bool = (
-        True  # whether teachers and students learn from the tiles whose labels a column withholds
-    )
+    unlabelled: bool = True  # whether teachers and students learn from the tiles whose labels are withheld
     set: dict = field(default_factory=dict)
     score: str = "test.oa"  # a path into the run's metrics
     unit: Literal["%", "s"] = "%"

@@ -28,6 +28,10 @@ class Image(NamedTuple):
     jpeg: bytes | None = None  # the file, if any JPEG decoder gives these very values from it
     original: np.ndarray | None = None  # what identifies the image, if `values` is one form of several
 
+    @property
+    def identifying_values(self) -> np.ndarray:
+        return self.values if self.original is None else self.original
+
 
 def storable(pixels: np.ndarray) -> np.ndarray:
     if pixels.dtype.kind not in "uif":

@@ -71,7 +71,7 @@ def usual_teachers(setup: Setup, recipe: Recipe) -> list[str]:
 def for_teaching(setup: Setup, teachers: Sequence[str]) -> Setup:
     """The setup of a teacher that is made only for a student's sake."""
     if all(map(is_frozen, member_names(teachers))):
-        return replace(setup, fixed_split=setup.split, most_scored=MOST_SCORED_BY_FROZEN)
+        return setup.on_same_split(most_scored=MOST_SCORED_BY_FROZEN)
     return setup
 
 

@@ -139,9 +139,9 @@ class Setup:
         return Learnt(with_pool(data, split.train, self.pool, added), split.train, unlabelled)
 
     def with_unlabelled(self, sources: Sequence[Source] = ()) -> "Setup":
-        data, split, card = self.data, self.split, self.card()
+        data, card = self.data, self.card()
         pool = read_pool(sources, card.layout, card.tile_size) if sources else None
-        setup = replace(self, fixed_split=split, uses_unlabelled=True, pool=pool)
+        setup = self.on_same_split(uses_unlabelled=True, pool=pool)
         if pool and (barred := len(pool.tiles) - len(setup.learnt.data) + len(data)):
             why = f"are in '{data.name}' already, or lie on or beside its held-out ground"
             if not len(setup.learnt.unlabelled):
@@ -150,7 +150,11 @@ class Setup:
         return setup
 
     def labelled_only(self) -> "Setup":
-        return replace(self, fixed_split=self.split, uses_unlabelled=False)
+        return self.on_same_split(uses_unlabelled=False)
+
+    def on_same_split(self, **changes: Any) -> "Setup":
+        """A copy that neither draws the split nor fits the scaling again."""
+        return replace(self, fixed_split=self.split, fixed_scaling=self.scaling, **changes)
 
     @cached_property
     def scaling(self) -> Scaling:
