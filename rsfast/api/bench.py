@@ -10,7 +10,7 @@ from rsfast.benchmarks.measure import Row
 from rsfast.data.dataset import open_dataset
 from rsfast.runtime.device import autotune_convolutions, choose_runtime
 from rsfast.runtime.errors import RsfastError
-from rsfast.runtime.process import tuned_for_training
+from rsfast.runtime.process import tuned_for_batches
 
 
 def bench(
@@ -40,7 +40,7 @@ def bench(
         raise RsfastError(f"Unknown benchmark '{suite}'. Choose from {', '.join(suites)}.")
     if images is not None and images < 1:
         raise RsfastError(f"--images must be 1 or more, not {images}.")
-    with tuned_for_training():  # for every contender alike
+    with tuned_for_batches():  # for every contender alike
         autotune_convolutions()
         rows = suites[suite]()
     return {"suite": suite, "date": str(date.today()), "environment": runtime.describe(), "rows": rows}

@@ -8,8 +8,10 @@ from rsfast.inference.mapping.outputs import Outputs
 from rsfast.inference.predictor import StrPath
 from rsfast.models.model_file import model_path, read_model
 from rsfast.runtime.device import choose_runtime
+from rsfast.runtime.process import tuned_for_batches
 
 
+@tuned_for_batches()
 def map(
     model: StrPath,
     scene: StrPath,

@@ -10,6 +10,7 @@ from rsfast.inference.prediction_table import check_table, written_to
 from rsfast.inference.predictor import Paths, Prediction, Predictor, StrPath, gathered
 from rsfast.models.model_file import read_model
 from rsfast.runtime.device import Precision, choose_runtime
+from rsfast.runtime.process import tuned_for_batches
 
 
 def load_model(model: StrPath, device: str | None = None) -> Predictor:
@@ -34,6 +35,7 @@ def predict(
     return gathered(written_to(Path(out), results) if out else results)
 
 
+@tuned_for_batches()
 def evaluate(
     model: StrPath, data: Data = None, *, tta: bool = False, loader: str = "native", device: str | None = None
 ) -> dict[str, Any]:

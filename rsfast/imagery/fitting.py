@@ -1,13 +1,13 @@
 """Bringing an image to the size, bands and value type of a dataset or a model."""
 
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
 
-from rsfast.imagery.bands import ALPHA, match_bands
+from rsfast.imagery.bands import ALPHA, RGB, match_bands
 from rsfast.imagery.image import OPAQUE, Image, fills, lowest_value, thinned, valid
 from rsfast.imagery.units import OUTLIERS, Scaling, Units, check_offset, check_units, conversion
 from rsfast.runtime.errors import RsfastError
@@ -57,6 +57,8 @@ def fit(image: Image, layout: Layout, trusted: bool = False) -> Fitted:
     A pixel has data if any of the layout's bands has a measurement there, and it is not transparent.
     The values of a `trusted` image are not checked, as for a window of a scene that was checked as a whole.
     """
+    if _needs_nothing(image, layout):
+        return Fitted(np.ascontiguousarray(image.values), _all_true(layout.size), False)
     positions, held = layout.band_positions(image.bands, image.named), image.held or range(len(image.bands))
     chosen = [held.index(position) for position in positions]
     values, mask = image.values, image.mask
@@ -92,6 +94,25 @@ def fit(image: Image, layout: Layout, trusted: bool = False) -> Fitted:
     return Fitted(
         np.ascontiguousarray(values), has_data if opaque is None else has_data & opaque, mask is not None
     )
+
+
+def _needs_nothing(image: Image, layout: Layout) -> bool:
+    """The usual picture. Going through every step would add much to the time that a small one takes."""
+    return (
+        image.bands == layout.bands == layout.source_bands == RGB
+        and (image.values.shape, image.values.dtype) == (layout.shape, np.uint8)
+        and layout.dtype == "uint8"
+        and image.mask is None
+        and image.held in ((), (0, 1, 2))
+        and (image.units or Units()) == (layout.units or Units()) == Units()
+    )
+
+
+@lru_cache(4)
+def _all_true(size: tuple[int, int]) -> np.ndarray:
+    shared = np.ones(size, bool)
+    shared.flags.writeable = False
+    return shared
 
 
 def _opaque(image: Image, layout: Layout, positions: list[int]) -> np.ndarray | None:

@@ -1,7 +1,8 @@
 """Labels for image files."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,7 @@ from rsfast.models.classifier import Classifier
 from rsfast.runtime.console import note, progress
 from rsfast.runtime.device import Precision, Runtime
 from rsfast.runtime.errors import RsfastError
+from rsfast.runtime.process import tuned_for_batches
 
 StrPath = str | os.PathLike[str]
 Paths = StrPath | Sequence[StrPath]
@@ -75,7 +77,7 @@ class Predictor:
         """What the classifier is given: a row for each image, in the order of `predict`."""
         files, rows = _files_in(paths), []
         route = self._embedder.route(len(files))
-        with progress("Embedding", len(files)) as advance:
+        with self._working("Embedding", files) as advance:
             for each in self._batches(files, len(files)):
                 if isinstance(each, RsfastError):
                     raise each  # a missing row would shift all later ones
@@ -98,7 +100,7 @@ class Predictor:
             )
             note(f"This job runs in {precision}: half precision needs a long job, and must pass a trial.")
         route = self.engine.route(len(files), precision, tta)
-        with progress("Predicting", len(files)) as advance:
+        with self._working("Predicting", files) as advance:
             for each in self._batches(files, views):
                 if isinstance(each, RsfastError):
                     yield each
@@ -106,6 +108,13 @@ class Predictor:
                 else:
                     yield from self._predictions(each.paths, route(each.images), top)
                     advance(len(each.paths))
+
+    @contextmanager
+    def _working(self, title: str, files: list[ImageFile]) -> Iterator[Callable[[int], None]]:
+        """For a single batch, tuning the process would cost more than it saves."""
+        tuning = tuned_for_batches() if len(files) > self.engine.batch_size else nullcontext()
+        with tuning, progress(title, len(files)) as advance:
+            yield advance
 
     def _batches(self, files: list[ImageFile], views: int) -> Iterator[_Batch | RsfastError]:
         results = self._read(files)

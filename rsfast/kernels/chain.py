@@ -17,7 +17,7 @@ FLAT_SPAN = 1e-4  # auto-contrast leaves a flatter band alone: it would only str
 
 def scale(raw: RawBatch, low: Tensor, gain: Tensor) -> Tensor:
     """Stored values as NHWC float32 in 0..1."""
-    return ((raw.gather().float() - low) * gain).nan_to_num(0).clamp(0, 1)
+    return (raw.gather().float() - low).mul_(gain).nan_to_num_(0).clamp_(0, 1)
 
 
 def augment(

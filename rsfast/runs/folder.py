@@ -21,7 +21,7 @@ from rsfast.runtime.console import note
 from rsfast.runtime.errors import RsfastError
 from rsfast.runtime.files import atomic, check_writable, read_json, remove_scratch, write_json
 from rsfast.runtime.memory import memory_errors_explained
-from rsfast.runtime.process import tuned_for_training
+from rsfast.runtime.process import tuned_for_batches
 from rsfast.runtime.ranks import Ranks
 from rsfast.runtime.tensor_files import TensorFormat
 from rsfast.training.checkpoint import Curve
@@ -96,7 +96,7 @@ class RunFolder:
                 note(f"Reusing the finished run {self.folder}")
                 return run
             started = time.monotonic()
-            with memory_errors_explained(), tuned_for_training():
+            with memory_errors_explained(), tuned_for_batches():
                 record = work(self.folder)
             return self.ranks.on_rank_zero(self._finish, replace(record, seconds=time.monotonic() - started))
 

@@ -32,8 +32,8 @@ def seeded(key: tuple[int, ...], device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def tuned_for_training() -> Iterator[None]:
-    """By default glibc hands large blocks back at once, and every step faults its tensors in anew.
+def tuned_for_batches() -> Iterator[None]:
+    """By default glibc hands large blocks back at once, and every batch faults its tensors in anew.
 
     When the last thread leaves, memory is handed back again, and cuDNN's autotuning is as it was.
     """

@@ -49,10 +49,8 @@ class ImageFile(NamedTuple):
 
     @classmethod
     def at(cls, path: Path) -> "ImageFile":
-        sidecars = _sidecars(
-            str(path), lambda name: partial(_read_file, name) if Path(name).is_file() else None
-        )
-        return cls(str(path), partial(_read_file, str(path)), sidecars)
+        name = str(path)
+        return cls(name, partial(_read_file, name), _sidecars(name, _reader_if_there))
 
     def decode(self) -> Image:
         try:
@@ -121,6 +119,10 @@ def _sidecars(name: str, reader_of: Callable[[str], Reader | None]) -> Sidecars:
         ".wld": next(filter(None, worlds), None)
     }
     return tuple((suffix, read) for suffix, read in readers.items() if read)
+
+
+def _reader_if_there(path: str) -> Reader | None:
+    return partial(_read_file, path) if os.path.isfile(path) else None  # noqa: PTH113 (see `_read_file`)
 
 
 def _read_file(path: str) -> bytes:
