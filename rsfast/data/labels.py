@@ -1,6 +1,7 @@
 """Telling class names from what only looks like one."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -30,9 +31,10 @@ def class_names(labels: Iterable[str]) -> tuple[str, ...]:
 
 
 def _spelling(name: str) -> str:
+    name = unicodedata.normalize("NFKC", name).strip().rstrip(".\0") or name
     with suppress(ValueError):
         return repr(float(name.replace("_", " ")))
-    return re.sub(r"(?<=\D)[\s_-]+|[\s_-]+(?=\D)", "", name.strip().casefold()) or name
+    return re.sub(r"(?<=\D)[\s_-]+|[\s_-]+(?=\D)", "", name.casefold()) or name
 
 
 def _a_list(names: Sequence[str]) -> str | None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rsfast import convert
-from rsfast.data.splits import make_split
+from rsfast.data.splits import Split, make_folds, make_split
 from tests.data.making import noise, save_picture, save_raster
 
 rasterio = pytest.importorskip("rasterio")
@@ -50,6 +50,9 @@ def test_tiles_cut_from_one_scene_keep_a_gap(root, stride):
         assert least_distance(data, np.append(split.train, split.validation), split.test) >= 1.5 * SIDE
         assert least_distance(data, split.train, split.validation) >= SIDE
         assert len(split.train) > len(data) / 4
+    every = np.arange(len(data))
+    for fold in make_folds(data, Split(every, every[:0], every[:0]), 5, 0):
+        assert least_distance(data, fold.train, fold.test) >= 1.5 * SIDE
 
 
 def test_a_given_split_loses_only_the_training_tiles_that_overlap_its_test_set(root):

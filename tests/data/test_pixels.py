@@ -28,11 +28,13 @@ def read_like(data, path):
 def test_odd_pictures_among_ordinary_ones(root):
     expected = class_folders(root, per_class=6)
     pixels, grey = noise(), noise((8, 8))
+    opaque = np.tri(8, dtype=np.uint8)[..., None]
     palette = Image.fromarray(pixels).quantize(16)
     odd = {
         "grey": (grey, np.dstack([grey] * 3)),
         "palette": (palette, np.asarray(palette.convert("RGB"))),
-        "rgba": (np.dstack([pixels, grey]), pixels),
+        "rgba": (np.dstack([pixels, grey | 1]), pixels),
+        "partly clear": (np.dstack([pixels, 255 * opaque]), pixels * opaque),
         "large": (np.full((21, 13, 3), (9, 90, 200), np.uint8), np.full((8, 8, 3), (9, 90, 200), np.uint8)),
     }
     for name, (saved, shown) in odd.items():

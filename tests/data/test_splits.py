@@ -162,3 +162,8 @@ def test_a_given_test_set_is_kept_whole_and_its_relatives_are_not_trained_on(row
     family = families(data)
     unrelated = (data.parts == 0) & ~np.isin(family, family[data.parts > 0])
     assert split.train.tolist() == np.flatnonzero(unrelated).tolist()
+
+
+def test_a_given_validation_set_loses_the_relatives_of_test_images():
+    data = Table([0] * 5, hashes=[0, 1, 2, 3, 2], parts=[0, 0, 1, 1, 2])
+    assert sides(make_split(data, None, 0, 0.1)) == [[0, 1], [3], [4]]
