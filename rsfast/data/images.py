@@ -36,7 +36,7 @@ def read_images(files: Sequence[ImageFile], layout: Layout) -> Iterator[np.ndarr
     def read(file: ImageFile) -> tuple[np.ndarray, tuple[int, ...]]:
         image = file.decode()
         values, has_data, _ = fit(image, layout)
-        if layout.gap is not None and not (has_data[0, 0] or has_data.any()):
+        if layout.gap is not None and not has_data.any():
             raise RsfastError("holds no data: every value is nodata, NaN or transparent.")
         return values, image.values.shape[:2]
 
